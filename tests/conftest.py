@@ -1,4 +1,5 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -8,6 +9,11 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 torch.set_num_threads(1)
+if twins := os.environ.get("SIMULATED_CUDA"):
+    from tests.simulated_cuda import simulated_cuda
+
+    # Before collection, so that fixtures and skip marks see the device.
+    (simulation := ExitStack()).enter_context(simulated_cuda(twins))
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
