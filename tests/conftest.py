@@ -1,3 +1,4 @@
+import atexit
 import os
 from contextlib import ExitStack
 
@@ -13,7 +14,9 @@ if twins := os.environ.get("SIMULATED_CUDA"):
     from tests.simulated_cuda import simulated_cuda
 
     # Before collection, so that fixtures and skip marks see the device.
-    (simulation := ExitStack()).enter_context(simulated_cuda(twins))
+    simulation = ExitStack()
+    simulation.enter_context(simulated_cuda(twins))
+    atexit.register(simulation.close)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

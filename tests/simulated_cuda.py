@@ -165,13 +165,16 @@ class _Functions(TorchFunctionMode):
         target = _is_gpu(kwargs.get("device"))
         if name in ("cpu", "cuda"):
             return _moved(args[0], name == "cuda")
+        if name == "_parse_to":
+            device, *rest = function(*args, **kwargs)
+            return CUDA if any(held) else device, *rest
         if name in ("to", "type_as"):
             copy = kwargs.pop("copy", False)
             device, dtype, *_ = torch._C._nn._parse_to(*args[1:], **kwargs)
             if "meta" not in str(device):
                 target = held[1] if len(held) > 1 else _is_gpu(device)
                 return _moved(args[0].to(dtype or args[0].dtype, copy=copy), target)
-        if target and name != "_parse_to":
+        if target:
             kwargs["device"] = "cpu"
         if name in ("tensor", "as_tensor", "asarray", "new_tensor"):
             target = held[0] if name == "new_tensor" and target is None else target
@@ -323,6 +326,8 @@ def simulated_cuda(twins="references"):
         wrap(threading.Thread, "run", _in_thread)
         wrap(torch.autograd, "_engine_run_backward", _backward)
         stack.enter_context(patch.multiple(torch.cuda, **answers))
+        # Optimisers would ask the driver whether it is capturing a graph.
+        stack.enter_context(patch("torch.accelerator.current_accelerator", return_value=None))
         dispatch.can_fuse.cache_clear()
         stack.callback(dispatch.can_fuse.cache_clear)
         gpu.twins, gpu.cap = twins, TOTAL
