@@ -210,3 +210,9 @@ def test_the_papers_regret_is_reproduced_and_within_its_bound(device):
     assert study["scaled"].average_regret[:, -1].mean() == pytest.approx(0.067, abs=0.008)
     bound = tb.schedules.regret_bound(env.space, env.model, 100)
     assert (study["plain"].cumulative_regret <= bound).all(1).double().mean() >= 0.9
+
+
+@pytest.mark.parametrize("features", [{"a": [1, 2]}, {"a", "b"}, 3.0, iter("ab")])
+def test_what_is_no_kind_of_arms_is_refused_with_the_kinds(features):
+    with pytest.raises(TypeError, match="an array of features, a DataFrame, a list of names"):
+        tb.Arms(features)

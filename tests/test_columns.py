@@ -5,8 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import torchbandit as tb
 from torchbandit.spaces import columns as module
-from torchbandit.spaces.columns import MAX_LEVELS, encode_columns, is_log_spaced
+from torchbandit.spaces.columns import MAX_LEVELS, describe_column, encode_columns, is_log_spaced
 
 
 @pytest.fixture
@@ -34,13 +35,6 @@ def test_numbers_stay_and_labels_become_one_hot(frame):
     assert columns.groups == [0, 1, 1, 2, 2, 3, 3, 4]
     assert columns.categorical == [False, True, True, True, False]
     assert columns.logarithmic == [True, False, False, False, False]
-    assert columns.describe().splitlines() == [
-        "rate: number, 3 levels from 0.001 to 0.1, log-spaced",
-        "solvent: category, 2 levels ('water', 'THF')",
-        "stirred: category, 2 levels ('True', 'False')",
-        "lot: category, 2 levels ('3', '7')",
-        "heat: number, 3 levels from 20 to 60",
-    ]
 
 
 def test_new_rows_are_encoded_like_the_old(frame):
@@ -50,8 +44,8 @@ def test_new_rows_are_encoded_like_the_old(frame):
     assert columns.encode(frame.iloc[:0]).shape == (0, 8)
     with pytest.raises(ValueError, match=r"'solvent', row 0: 'DMF' .*\['water', 'THF'\]"):
         columns.encode(frame.assign(solvent="DMF"))
-    with pytest.raises(ValueError, match=r"lack the columns \['heat'\]"):
-        columns.encode(frame.drop(columns="heat"))
+    with pytest.raises(ValueError, match=r"\['heat'\] are missing"):
+        tb.Arms(frame).read(frame.drop(columns="heat"))
     with pytest.raises(ValueError, match="'heat', row 0: 'hot'"):
         columns.encode(frame.assign(heat="hot"))
 
@@ -100,7 +94,7 @@ def test_numbers_held_as_text_or_objects_are_read_exactly():
 def test_labels_that_differ_in_case_stay_apart_and_are_pointed_out():
     columns = encode_columns(pd.DataFrame({"x": ["CO", "Co", "caf\u00e9", "cafe\u0301"]}))
     assert columns.levels == [["CO", "Co", "caf\u00e9"]]
-    assert "'CO' and 'Co' look alike" in columns.describe()
+    assert "'CO' and 'Co' look alike" in describe_column("x", columns.levels[0])
 
 
 def test_limit_on_levels():

@@ -231,3 +231,17 @@ def test_the_first_trials_cover_the_options():
     assert (torch.stack([trial.x[:, 3] for trial in trials]).sum(0) == 0 + 1 + 2).all()
     assert (trials[0].x[:, 3] != trials[1].x[:, 3]).all()
     assert len(trials[0].x[:, 3].unique()) == 3
+
+
+def test_numpy_bounds_do_not_overflow():
+    assert tb.Int(np.int8(-100), np.int8(100)).size == 201
+    space = tb.Space(**{f"n{place}": tb.Int(np.int64(1), np.int64(16)) for place in range(20)})
+    assert space.size == 16**20
+
+
+def test_neighbours_change_one_whole_number_or_one_choice():
+    x = SPACE.encode(torch.tensor([[[0.5, 0.1, 8, 1]]], dtype=torch.float64))
+    moves = SPACE.neighbours(x)
+    assert (moves[..., :2] == x[..., :2]).all()
+    expected = [[8, 1], [7, 1], [8, 1], [8, 0], [8, 1], [8, 2]]
+    assert SPACE.decode(Actions(moves))[0, 0, :, 2:].tolist() == expected

@@ -1,6 +1,7 @@
 """A finite set of actions."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from torchbandit.spaces.base import Actions, Domain, Encoding, fingerprint
+from torchbandit.spaces.base import Actions, Domain, Encoding, fingerprint, require_finite
 from torchbandit.spaces.columns import Columns, encode_columns, is_log_spaced
+from torchbandit.spaces.named import by_name
 from torchbandit.tensors import CPU, DOUBLE, as_count, as_double
 
 MOST_ARMS = 10_000_000
@@ -45,6 +47,11 @@ class Arms(Domain):
                 raise ValueError(f"arms need different names, but have {self.labels}")
             features = len(self.labels)
         self.has_features = not isinstance(features, Integral)
+        if self.has_features and not (isinstance(features, Sequence) or np.ndim(features)):
+            raise TypeError(
+                "Arms takes an array of features, a DataFrame, a list of names or a count, "
+                f"not {features!r:.80}"
+            )
         self.size = len(features) if self.has_features else as_count(features, "the arm count")
         if not 0 < self.size <= MOST_ARMS:
             raise ValueError(f"there must be 1 to {MOST_ARMS:,} arms, not {self.size:,}")
@@ -79,7 +86,8 @@ class Arms(Domain):
             raise ValueError(f"features must have shape [arms, d], but have {list(values.shape)}")
         if self._columns is None:
             self.names = [f"x{column}" for column in range(values.shape[1])]
-        self.features = super().read(values)
+        require_finite(values, "features")
+        self.features = values
         lower, upper = values.amin(0), values.amax(0)
         width = (upper - lower).where(upper > lower, 1)
         self.encoding = Encoding(lower, width, (upper > lower).double(), groups, categorical)
@@ -107,10 +115,11 @@ class Arms(Domain):
         return self.cached("features", actions.x.device, lambda: self.features)[actions.arm]
 
     def read(self, x: Any) -> Float[Tensor, "... m d"]:
-        if self.has_features and not self._are_rows(x):
-            by_name = hasattr(x, "columns") and self._columns is not None
-            return super().read(self._columns.encode(x) if by_name and self._columns else x)
-        return self.features[self._rows(x)]
+        if not self.has_features or self._are_rows(x):
+            return self.features[self._rows(x)]
+        if self._columns is not None and (columns := by_name(x, self._columns.names)) is not None:
+            x = self._columns.encode(columns)
+        return super().read(x)
 
     def identify(self, x: Any) -> tuple[Float[Tensor, "... m d"], Actions]:
         by_row = not self.has_features or self._are_rows(x)
@@ -120,7 +129,7 @@ class Arms(Domain):
     def params(self, x: list[float], arm: int | None) -> dict[str, Any]:
         assert arm is not None
         if self.frame is not None:
-            return self.frame.iloc[arm : arm + 1].to_dict("records")[0]
+            return {name: cells.item(arm) for name, cells in self._cells.items()}
         if self.has_features:
             return super().params(x, arm)
         return {"name": self.labels[arm]} if self.labels else {}
@@ -132,10 +141,20 @@ class Arms(Domain):
             return super().columns(x, arm)
         return {"name": np.array(self.labels)[arm]} if self.labels else {}
 
+    @cached_property
+    def _cells(self) -> dict[Any, np.ndarray]:
+        """Reading one row of a DataFrame costs half as much as a whole decision."""
+        return {
+            name: column.to_numpy(None if column.dtype.kind in "biuf" else object)
+            for name, column in self.frame.items()
+        }
+
     def _are_rows(self, x: Any) -> bool:
         """Whether `x` is a flat list of whole numbers that stand for arms, not for features."""
-        values = np.asarray(x.detach().cpu() if isinstance(x, Tensor) else x, dtype=object)
-        if hasattr(x, "columns") or values.ndim > 1 or not values.size:
+        if getattr(x, "ndim", 1) > 1:
+            return False
+        values = _objects(x)
+        if values.ndim > 1 or not values.size:
             return False
         if not all(isinstance(value, Integral) for value in values.flat):
             return False
@@ -151,12 +170,18 @@ class Arms(Domain):
         return True
 
     def _rows(self, x: Any) -> Int[Tensor, "... m"]:
-        if isinstance(x, str) or _is_text(x):
+        key = "name" if self.labels else "arm"
+        if not hasattr(x, "columns") or key in x.columns:
+            x = (by_name(x, [key]) or {key: x})[key]
+        cells = _objects(x)
+        if any(isinstance(cell, str) for cell in cells.flat):
             rows = {label: row for row, label in enumerate(self.labels or [])}
-            names = [x] if isinstance(x, str) else list(x)
-            for name in (name for name in names if name not in rows):
-                raise ValueError(f"there is no arm named {name!r}; the names are {list(rows)}")
-            x = [rows[name] for name in names]
+            try:
+                x = np.vectorize(rows.__getitem__)(cells)
+            except KeyError as name:
+                raise ValueError(
+                    f"there is no arm named {name}; the names are {list(rows)!s:.500}"
+                ) from None
         numbers = torch.atleast_1d(as_double(x, "arms", CPU))
         numbers = numbers.squeeze(-1) if numbers.dim() > 1 else numbers
         valid = (numbers >= 0) & (numbers < self.size) & (numbers == numbers.round())
@@ -169,11 +194,15 @@ class Arms(Domain):
         encoded = self.encode(points.detach()).reshape(-1, self.dimension)
         keys, order = fingerprint(self.grid).sort(stable=True)
         arm = order[torch.searchsorted(keys, fingerprint(encoded)).clamp_max(self.size - 1)]
-        for row in (self.grid[arm] != encoded).any(1).nonzero().flatten().tolist():
-            gap, arm[row] = (self.grid - encoded[row]).abs().amax(1).min(0)
-            if gap > 1e-6:
-                point = points.reshape(-1, self.dimension)[row].tolist()
-                raise ValueError(f"no arm has the features {point}")
+        if (inexact := (self.grid[arm] != encoded).any(1)).any():
+            from scipy.spatial import KDTree
+
+            tree = KDTree(self.grid.numpy(), balanced_tree=False)
+            found = tree.query(encoded[inexact].numpy(), p=np.inf, distance_upper_bound=1e-6)[1]
+            arm[inexact] = torch.from_numpy(found)
+        for row in (arm == self.size).nonzero().flatten().tolist():
+            point = points.reshape(-1, self.dimension)[row].tolist()
+            raise ValueError(f"no arm has the features {dict(zip(self.names, point, strict=True))}")
         return arm.view(points.shape[:-1])
 
     def __repr__(self) -> str:
@@ -197,6 +226,13 @@ def _is_text(values: Any) -> bool:
     if isinstance(values, str):
         raise ValueError(f"give the names of arms as a list, not as the text {values!r}")
     return listed and len(values) > 0 and all(isinstance(value, str) for value in values)
+
+
+def _objects(x: Any) -> np.ndarray:
+    """NumPy cannot read tensors that are on a GPU or that need gradients."""
+    if isinstance(x, list | tuple):
+        x = [item.tolist() if isinstance(item, Tensor) else item for item in x]
+    return np.asarray(x.tolist() if isinstance(x, Tensor) else x, dtype=object)
 
 
 def _checked_covariance(covariance: Any) -> Float[Tensor, "M M"]:

@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from torchbandit.spaces.named import by_name
 from torchbandit.tensors import as_double
 
 MOST_FEATURES = 2048
@@ -89,18 +90,17 @@ class Domain(ABC):
 
     def read(self, x: Any) -> Float[Tensor, "... m dimension"]:
         """Check points that a user gave. One flat point, or flat points of one dimension, do."""
-        if hasattr(x, "columns") and set(self.names) <= set(x.columns):
-            x = x[self.names]
-        points = as_double(x, "x")
+        # A table with names of its own is read by position.
+        unnamed = hasattr(x, "columns") and not set(self.names) <= set(x.columns)
+        columns = None if unnamed else by_name(x, self.names)
+        points = as_double(x, "x") if columns is None else as_double([*columns.values()], "x").mT
         if points.dim() < 2 and (self.dimension == 1 or points.numel() in (0, self.dimension)):
             points = points.reshape(-1, self.dimension)
         if points.dim() < 2 or points.shape[-1] != self.dimension:
             raise ValueError(
                 f"x must have shape [points, {self.dimension}], but has {list(points.shape)}"
             )
-        if not points.isfinite().all():
-            place = (~points.isfinite()).nonzero()[0].tolist()
-            raise ValueError(f"x must be finite, but x{place} is {points[tuple(place)].item()}")
+        require_finite(points, "x")
         return points
 
     def identify(self, x: Any) -> tuple[Float[Tensor, "... m dimension"], Actions]:
@@ -126,6 +126,12 @@ class Domain(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "_copies"}
+
+
+def require_finite(values: Tensor, name: str) -> None:
+    if not values.isfinite().all():
+        place = (~values.isfinite()).nonzero()[0].tolist()
+        raise ValueError(f"{name} must be finite, but {name}{place} is {values[*place].item()}")
 
 
 def fingerprint(x: Float[Tensor, "... d"]) -> Float[Tensor, "..."]:

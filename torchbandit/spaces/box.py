@@ -34,8 +34,7 @@ class Box(Domain):
         return (x - self.lower.to(x.device)) / self.encoding.width.to(x.device)
 
     def decode(self, actions: Actions) -> Float[Tensor, "... d"]:
-        lower = self.cached("lower", actions.x.device, lambda: self.lower)
-        upper = self.cached("upper", actions.x.device, lambda: self.upper)
+        lower, upper = self.cached("bounds", actions.x.device, lambda: (self.lower, self.upper))
         return torch.lerp(lower, upper, actions.x).clamp(lower, upper)
 
     def __repr__(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -34,18 +34,11 @@ class Columns:
     logarithmic: list[bool]
     levels: list[list[Any]]  # in one-hot order; empty for a numeric column
 
-    def describe(self) -> str:
-        """One line a source column on how it was read."""
-        return "\n".join(
-            describe_column(name, levels or self.values[:, self.groups.index(source)])
-            for source, (name, levels) in enumerate(zip(self.names, self.levels, strict=True))
-        )
+    def encode(self, cells: Mapping[Hashable, Any]) -> Float[np.ndarray, "m d"]:
+        """New rows, as a column for each of `names`, encoded as `values` is."""
+        import pandas as pd
 
-    def encode(self, frame: pd.DataFrame) -> Float[np.ndarray, "m d"]:
-        """New rows, encoded as `values` is. Columns go by name, and extra ones are ignored."""
-        require_distinct(list(frame.columns))
-        if missing := [name for name in self.names if name not in frame.columns]:
-            raise ValueError(f"The rows lack the columns {missing}; they have {list(frame)}.")
+        frame = pd.DataFrame(cells)
         columns = [
             _categories(frame[name]) if categorical else read_numbers(frame[name])
             for name, categorical in zip(self.names, self.categorical, strict=True)

@@ -1,8 +1,7 @@
 """Named parameters of mixed kinds."""
 
 import math
-from collections.abc import Mapping
-from itertools import accumulate
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,9 @@ from jaxtyping import Int as Integer
 from torch import Tensor
 
 from torchbandit.spaces.base import Actions, Domain, Encoding
+from torchbandit.spaces.named import by_name
 from torchbandit.spaces.parameters import Choice, Int, Parameter, Real
+from torchbandit.spaces.scales import Scales
 from torchbandit.tensors import CPU, DOUBLE
 
 # Scoring this many actions costs about as much as one gradient search.
@@ -53,60 +54,50 @@ class Space(Domain):
             self.grid = self.encode(torch.cartesian_prod(*levels).view(self.size, -1))
 
     def encode(self, x: Float[Tensor, "... dimension"]) -> Float[Tensor, "... d"]:
-        columns = zip(self.parameters.values(), x.unbind(-1), strict=True)
-        return torch.cat([parameter.encode(value) for parameter, value in columns], -1)
+        unit = self._scales(x.device).unit(x)
+        if not self.encoding.categories:
+            return unit
+        owner, option, _ = self.cached("features", x.device, self._features)
+        unit = unit[..., owner]
+        return unit.where(option < 0, unit == option)
 
     def decode(self, actions: Actions) -> Float[Tensor, "... dimension"]:
-        blocks = zip(self.parameters.values(), actions.x.split(self._widths, -1), strict=True)
-        return torch.stack([parameter.decode(block) for parameter, block in blocks], -1)
+        x, scales = actions.x, self._scales(actions.x.device)
+        if not self.encoding.categories:
+            return scales.value(x)
+        value = scales.value(x[..., self.cached("features", x.device, self._features)[2]])
+        for own in self.encoding.categories:
+            value[..., self.encoding.groups[own.start]] = x[..., own].argmax(-1)
+        return value
 
     def snap(self, x: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
         """The features of the action that would really be played."""
-        blocks = zip(self.parameters.values(), x.split(self._widths, -1), strict=True)
-        return torch.cat(
-            [
-                parameter.encode(parameter.decode(block)) if parameter.size else block
-                for parameter, block in blocks
-            ],
-            -1,
-        )
+        if not any(parameter.size for parameter in self.parameters.values()):
+            return x
+        continuous = self.cached("is continuous", x.device, self.continuous.bool)
+        return x.where(continuous, self.encode(self.decode(Actions(x))))
 
     def neighbours(self, x: Float[Tensor, "B m d"]) -> Float[Tensor, "B m moves d"]:
         """Each point, then the point with one `Int` a step away or one `Choice` changed."""
-        moves = [x.unsqueeze(2)]
-        starts = accumulate(self._widths, initial=0)
-        for parameter, start in zip(self.parameters.values(), starts, strict=False):
-            block = slice(start, start + parameter.features)
-            if isinstance(parameter, Choice):
-                others = torch.eye(parameter.size, dtype=x.dtype, device=x.device)
-            elif isinstance(parameter, Int):
-                value = parameter.decode(x[..., block])
-                near = torch.stack([value - parameter.step, value + parameter.step], -1)
-                others = parameter.encode(near.clamp(parameter.low, parameter.last))
-            else:
-                continue
-            moves.append(x.unsqueeze(2).repeat(1, 1, others.shape[-2], 1))
-            moves[-1][..., block] = others
-        return torch.cat(moves, 2)
+        scales = self._scales(x.device)
+        value = self.decode(Actions(x))
+        near = torch.stack([value - scales.step, value + scales.step], 2)
+        near = self.encode(near.clamp(scales.low, scales.high)).flatten(2)
+        sources = [x, near, torch.zeros_like(x[..., :1]), torch.ones_like(x[..., :1])]
+        return torch.cat(sources, 2)[..., self.cached("moves", x.device, self._moves)]
 
     def read(self, x: Any) -> Float[Tensor, "... m dimension"]:
-        """Also takes a dict of values by name, a list of such dicts, or a DataFrame."""
-        if hasattr(x, "columns"):
-            x = x.to_dict("records")
-        x = [x] if isinstance(x, Mapping) else x
-        if isinstance(x, list | tuple) and x and isinstance(x[0], Mapping):
-            x = [self._values(params) for params in x]
+        if (columns := by_name(x, self.names)) is not None:
+            x = np.transpose([self._numbers(name, columns[name]) for name in self.names])
         points = super().read(x)
-        for (name, parameter), value in zip(
-            self.parameters.items(), points.unbind(-1), strict=True
-        ):
-            features = parameter.encode(value)
-            valid = features.sum(-1) == 1 if isinstance(parameter, Choice) else features.isfinite()
-            if isinstance(parameter, Int):
-                valid = valid & (value == value.round()).unsqueeze(-1)
-            if not valid.all():
-                bad = value[~valid.view(value.shape)][0].item()
-                raise ValueError(f"{name} = {bad} is not a value of {parameter}")
+        values, scales = points.detach(), self._scales(points.device)
+        inside = (values == values.clamp(scales.low, scales.high)) | torch.tensor(
+            [isinstance(kind, Real) for kind in self.parameters.values()], device=points.device
+        )
+        valid = inside & scales.unit(values).isfinite() & ~(scales.whole & (values.frac() != 0))
+        for *place, column in (~valid).nonzero()[:1].tolist():
+            name, value = self.names[column], values[*place, column].item()
+            raise ValueError(f"{name} = {value} is not a value of {self.parameters[name]}")
         return points
 
     def identify(self, x: Any) -> tuple[Float[Tensor, "... m dimension"], Actions]:
@@ -120,13 +111,44 @@ class Space(Domain):
         return {name: parameter.to_python(value) for (name, parameter), value in named}
 
     def columns(self, x: np.ndarray, arm: np.ndarray | None) -> dict[str, Any]:
-        named = zip(self.parameters.items(), x.T.tolist(), strict=True)
-        return {name: list(map(parameter.to_python, values)) for (name, parameter), values in named}
+        import pandas as pd
 
-    def _values(self, params: Mapping[str, Any]) -> list[float]:
-        if missing := [name for name in self.names if name not in params]:
-            raise ValueError(f"the parameters {missing} are missing from {dict(params)}")
-        return [parameter.from_python(params[name]) for name, parameter in self.parameters.items()]
+        columns = {}
+        for (name, kind), values in zip(self.parameters.items(), x.T.tolist(), strict=True):
+            # Among other options, pandas would make NaN of None, and floats of whole numbers.
+            mixed = isinstance(kind, Choice) and len(set(map(type, kind.options))) > 1
+            columns[name] = pd.Series(map(kind.to_python, values), dtype=object if mixed else None)
+        return columns
+
+    def _numbers(self, name: str, values: Any) -> list[float]:
+        try:
+            return list(map(self.parameters[name].from_python, values))
+        except ValueError as error:
+            raise ValueError(f"{name} = {error}") from None
+
+    def _scales(self, device: torch.device) -> Scales:
+        return self.cached("scales", device, partial(Scales.of, self.parameters.values()))
+
+    def _features(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each feature's parameter and its option, or else -1; each parameter's first feature."""
+        owner = _vector(self.encoding.groups).long()
+        first = torch.searchsorted(owner, owner.unique())
+        option = torch.arange(len(owner), device=CPU) - first[owner]
+        return owner, option.where(_vector(self.encoding.categorical) > 0, -1), first
+
+    def _moves(self) -> Integer[Tensor, "moves d"]:
+        """Where each neighbour's features are among those of x, a step down, a step up, 0 and 1."""
+        d, start = self.encoding.features, 0
+        moves = [torch.arange(d, device=CPU)[None]]
+        for kind, width in zip(self.parameters.values(), self._widths, strict=True):
+            if isinstance(kind, Choice):
+                moves.append(moves[0].repeat(width, 1))
+                moves[-1][:, start : start + width] = 3 * d + torch.eye(width, device=CPU).long()
+            elif isinstance(kind, Int):
+                moves.append(moves[0].repeat(2, 1))
+                moves[-1][:, start] = _vector([d + start, 2 * d + start])
+            start += width
+        return torch.cat(moves)
 
     def _rows(self, points: Float[Tensor, "... dimension"]) -> Integer[Tensor, "..."]:
         row = torch.zeros_like(points[..., 0], dtype=torch.int64)

@@ -1,7 +1,4 @@
-"""The parameters of a mixed `Space`.
-
-Each maps between its value (for a `Choice`, the option's position) and features from 0 to 1.
-"""
+"""The parameters of a mixed `Space`."""
 
 import math
 from collections.abc import Iterable
@@ -9,10 +6,6 @@ from dataclasses import dataclass
 from numbers import Integral
 from numbers import Real as Number
 from typing import Any
-
-import torch
-from jaxtyping import Float
-from torch import Tensor
 
 MOST_OPTIONS = 256
 
@@ -26,6 +19,13 @@ class Real:
     log: bool = False
 
     def __post_init__(self) -> None:
+        # NumPy's whole numbers overflow, and its short floats round.
+        for name, value in list(vars(self).items()):
+            if not isinstance(value, float):
+                object.__setattr__(self, name, _plain(value))
+        self._check()
+
+    def _check(self) -> None:
         numbers = isinstance(self.low, Number) and isinstance(self.high, Number)
         if not (numbers and math.isfinite(self.high - self.low) and self.low <= self.high):
             raise ValueError(f"{self} needs finite bounds with low <= high")
@@ -46,20 +46,10 @@ class Real:
         return self.low, self.high
 
     @property
-    def _line(self) -> tuple[float, float]:
+    def line(self) -> tuple[float, float]:
+        """The origin and width of its feature, in logarithms if `log`."""
         first, last = map(math.log, self._ends) if self.log else self._ends
         return first, (last - first) or 1.0
-
-    def encode(self, value: Float[Tensor, "..."]) -> Float[Tensor, "... 1"]:
-        origin, width = self._line
-        return (((value.log() if self.log else value) - origin) / width).unsqueeze(-1)
-
-    def decode(self, features: Float[Tensor, "... 1"]) -> Float[Tensor, "..."]:
-        origin, width = self._line
-        unit = features.squeeze(-1)
-        value = origin + width * unit
-        value = (value.exp() if self.log else value).clamp(self.low, self.high)
-        return value.masked_fill(unit <= 0, self.low).masked_fill(unit >= 1, self.high)
 
     def levels(self) -> list[float]:
         return [self.low]
@@ -68,7 +58,7 @@ class Real:
         return value
 
     def from_python(self, value: Any) -> float:
-        if not isinstance(value, Number) or (self.log and value <= 0):
+        if not isinstance(value := _plain(value), Number) or (self.log and value <= 0):
             raise ValueError(f"{value!r} is not a value of {self}")
         return float(value)
 
@@ -82,11 +72,11 @@ class Int(Real):
     log: bool = False
     step: int = 1
 
-    def __post_init__(self) -> None:
+    def _check(self) -> None:
         numbers = (self.low, self.high, self.step)
         if not all(isinstance(n, Integral) and abs(n) <= 2**53 for n in numbers) or self.step < 1:
             raise ValueError(f"{self} needs whole bounds within 2**53 and a positive whole step")
-        super().__post_init__()
+        super()._check()
 
     @property
     def size(self) -> int:
@@ -101,10 +91,6 @@ class Int(Real):
         # Half a step past each end, so that the ends are drawn as often as the other values.
         below = self.low - self.step / 2
         return max(below, self.low / 2) if self.log else below, self.last + self.step / 2
-
-    def decode(self, features: Float[Tensor, "... 1"]) -> Float[Tensor, "..."]:
-        steps = ((super().decode(features) - self.low) / self.step).round()
-        return self.low + self.step * steps.clamp(0, self.size - 1)
 
     def levels(self) -> list[float]:
         return list(range(self.low, self.high + 1, self.step))
@@ -127,13 +113,6 @@ class Choice:
             if self.from_python(option) != position:
                 raise ValueError(f"the option {option!r} is listed twice")
 
-    def encode(self, value: Float[Tensor, "..."]) -> Float[Tensor, "... options"]:
-        positions = torch.arange(self.size, dtype=value.dtype, device=value.device)
-        return (value.unsqueeze(-1) == positions).to(value.dtype)
-
-    def decode(self, features: Float[Tensor, "... options"]) -> Float[Tensor, "..."]:
-        return features.argmax(-1).to(features.dtype)
-
     def levels(self) -> list[float]:
         return list(range(self.size))
 
@@ -154,6 +133,10 @@ class Choice:
 
     def __repr__(self) -> str:
         return f"Choice({self.options!r})"
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if getattr(value, "shape", None) == () else value
 
 
 def _equal(first: Any, second: Any) -> bool:
