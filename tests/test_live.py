@@ -138,7 +138,8 @@ REFUSED = {
     "shared rewards": (lambda b: b.observe(b.pending[0].x, np.ones(3)), r"\[3, 3\].*\[3\]"),
     "late context": (lambda b: b.ask(context=[1.0]), "contexts have 0 numbers, not 1"),
     "negative count": (lambda b: b.ask(-1), "count must be"),
-    "two begun": (lambda b: b.begin(b.pending[0].x), "one point, not 3"),
+    "two begun": (lambda b: b.begin(b.pending[0].x[:2]), "one point, not 2"),
+    "no reward": (lambda b: b.tell(7, None), "tell NaN"),
 }
 
 
@@ -290,3 +291,53 @@ def test_an_id_may_come_out_of_an_array_or_a_tensor():
     bandit.tell(torch.arange(3)[2], 3)
     assert bandit.history()["state"].tolist() == ["done", "pending", "done"]
     assert "3 trials, 1 pending" in repr(bandit)
+
+
+TABLE = pd.DataFrame({"state": ["OH", "TX", "TX"], "heat": [90, 90, 120]}, index=[7, 5, 5])
+NAMED = SPACES | {
+    "table": tb.Arms(TABLE),
+    "names": tb.Arms(["a", "b", "c"]),
+    "clashes": tb.Space(trial=tb.Int(10, 30), depth=tb.Choice([None, 3, 5])),
+}
+
+
+@pytest.mark.parametrize("space", NAMED.values(), ids=NAMED)
+def test_whatever_a_bandit_shows_of_an_action_is_taken_back(space):
+    source = tb.Bandit(space, tb.Random())
+    trials = source.ask(8)
+    for trial in trials:
+        source.tell(trial, trial.id)
+    history = source.history()
+    for x in (history, [trial.params for trial in trials], [trial.x for trial in trials]):
+        bandit = tb.Bandit(space)
+        bandit.observe(x, history.reward)
+        pd.testing.assert_frame_equal(bandit.history(), history)
+    for x in (trials[3].params, history.iloc[3]):
+        assert torch.equal(bandit.begin(x).x, trials[3].x)
+
+
+@pytest.mark.parametrize("space", NAMED.values(), ids=NAMED)
+def test_each_problem_of_a_batch_takes_its_own_action(space):
+    bandit = tb.Bandit(space, tb.Random(), problems=4)
+    trial = bandit.ask()
+    for x in (trial.x, trial.params, trial.x if trial.arm is None else trial.arm):
+        assert torch.equal(bandit.begin(x).x, trial.x)
+    bandit.observe(trial.params, [[1], [2], [3], [4]])
+    bandit.tell(trial, [1, 2, 3, 4], where=pd.Series([True] * 4, index=list("wxyz")))
+    first, last = (bandit.history().query(f"trial == {n}").drop(columns="trial") for n in (0, 4))
+    pd.testing.assert_frame_equal(first.reset_index(drop=True), last.reset_index(drop=True))
+
+
+def test_names_for_each_problem_of_a_batch():
+    bandit = tb.Bandit(NAMED["names"], problems=2)
+    bandit.observe([["a", "b", "c"], ["c", "c", "a"]], np.ones((2, 3)))
+    assert bandit.history().arm.tolist() == [0, 1, 2, 2, 2, 0]
+    assert "params={'name': 'b'}" in repr(tb.Bandit(NAMED["names"]).begin("b"))
+
+
+def test_a_bandit_with_no_action_left_can_still_be_scored():
+    bandit = tb.Bandit(tb.Arms(3), repeats=False)
+    bandit.observe([0, 1, 2], [0.0, 2.0, 1.0])
+    assert bandit.score().argmax() == 1
+    with pytest.raises(ValueError, match="all 3 actions"):
+        bandit.ask()

@@ -140,7 +140,7 @@ def test_the_ledger_alone_gives_the_same_observations(case, tmp_path):
 
     def tables(bandit):
         rows = bandit.posterior([0, 1.5] if style.get("contextual") else None).rows
-        parts = [rows.merged(), bandit._engine.failures, *bandit._pending.values()]
+        parts = [rows.merged(), bandit._engine.failures, *bandit._tracker.pending.values()]
         return torch.cat([part.table[part.present] for part in parts])
 
     torch.testing.assert_close(tables(loaded), tables(bandit), rtol=1e-9, atol=1e-12)

@@ -21,7 +21,7 @@ from torchbandit.policies.base import Policy
 from torchbandit.policies.random import Random
 from torchbandit.score import Points
 from torchbandit.search.round import Round
-from torchbandit.spaces.base import Actions, Domain
+from torchbandit.spaces.base import Domain
 from torchbandit.streams import Stream
 from torchbandit.tensors import as_count, as_double, needs_gradient, own_mode
 
@@ -83,8 +83,7 @@ class Conditioned:
         return self.posterior.at(contexts, self.posterior.now)
 
     def _encoded(self, x: Any) -> Points:
-        space = self.posterior.prior.space
-        return self._shapes.points(space.encode(space.read(x)))
+        return self._shapes.queries(self.posterior.prior.space, x)
 
     def _stream(self, seed: int) -> Stream:
         return Stream.seeded(seed, range(self._shapes.size), self._shapes.device)
@@ -138,15 +137,14 @@ def condition(
             minimize=minimize,
             contexts=0 if contexts is None else contexts.shape[-1],
         )
-    points, actions = engine.space.identify(x)
-    if points.shape[-2] != n:
+    points, actions = shapes.played(engine.space, x)
+    if (given := points.shape[1]) != n:
         raise ValueError(
-            f"x has shape {list(points.shape)}, so rewards must have shape [{points.shape[-2]}] "
-            f"or [B, {points.shape[-2]}], but has {list(values.shape)}"
+            f"x has {given} points, so rewards must have shape [{given}] or [B, {given}], "
+            f"but has {list(values.shape)}"
         )
     values = values.to(shapes.device).reshape(-1, n)
-    arm = None if actions.arm is None else actions.arm.to(shapes.device).expand(values.shape)
-    rows = engine.rewarded(engine.rows(Actions(shapes.points(actions.x), arm), contexts), values)
+    rows = engine.rewarded(engine.rows(actions, contexts), values)
     engine.observe(rows)
 
     if model.learn and hyperparameters is None:

@@ -1,13 +1,11 @@
 """Ask and tell, for one problem or a batch."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, overload
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,15 +15,16 @@ from torchbandit.gp.model import GP
 from torchbandit.gp.posterior import Posterior, Prediction
 from torchbandit.live import resume
 from torchbandit.live.descriptions import Arrays, describe, describe_space
-from torchbandit.live.ledger import ARM, POINT, STATE, Ledger, State
+from torchbandit.live.ledger import ARM, POINT, Ledger
 from torchbandit.live.saving import Snapshot
 from torchbandit.live.shapes import Shapes
+from torchbandit.live.tracker import Tracker
 from torchbandit.live.trial import Best, Trial
 from torchbandit.policies.base import Policy
 from torchbandit.policies.ucb import UCB
 from torchbandit.spaces.arms import Arms
-from torchbandit.spaces.base import Actions, Domain
-from torchbandit.tensors import as_count, own_mode
+from torchbandit.spaces.base import Domain
+from torchbandit.tensors import as_count, as_double
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,10 +66,19 @@ class Bandit:
         self.device = choose_device(device, self.problems or 1)
         self.seed = as_count(seed, "seed", least=0)
         self.minimize, self.repeats = bool(minimize), bool(repeats)
-        self._lock = threading.RLock()
         self._shapes = Shapes(self.problems, self.device)
-        self._pending: resume.Pending
-        self._start(contexts=None)
+        engine = partial(
+            Engine,
+            space,
+            self.policy,
+            self.gp,
+            problems=range(self._shapes.size),
+            device=self.device,
+            seed=self.seed,
+            minimize=self.minimize,
+            repeats=self.repeats,
+        )
+        self._tracker = Tracker(engine, batched=problems is not None)
 
     @overload
     def ask(self, count: None = None, *, context: Any = None) -> Trial: ...
@@ -78,7 +86,7 @@ class Bandit:
     def ask(self, count: int, *, context: Any = None) -> list[Trial]: ...
     def ask(self, count: int | None = None, *, context: Any = None) -> Trial | list[Trial]:
         """The next action, or a list of `count`. Each takes the pending ones into account."""
-        with self._all_or_nothing():
+        with self._tracker.all_or_nothing():
             contexts = self._context(context)
             if count is None:
                 return self._ask(contexts)
@@ -101,60 +109,51 @@ class Bandit:
                 are ignored, and stay pending.
             message: A note for `history`, such as why the trial failed.
         """
-        with self._all_or_nothing() as undo:
-            number, told = self._settling(trial, where, undo)
-            rewards = self._shapes.each(reward, "reward")
-            variance = None if noise is None else self._shapes.noise(noise)
-            rows = self._engine.rewarded(self._pending[number], rewards, variance)
-            if where is not None:
-                rows = rows.keeping(self._shapes.mask(where))
-            usable = self._ledger.close(number, _host(rewards), _host(variance), told)
-            self._engine.record(rows, complete=usable and where is None)
-            self._release(number, where)
+        if reward is None:
+            raise ValueError("reward is None; for a trial that failed, tell NaN")
+        tracker, shapes = self._tracker, self._shapes
+        with tracker.all_or_nothing():
+            number = tracker.ledger.number_of(trial)
+            rewards = shapes.each(reward, "reward")
+            variance = None if noise is None else shapes.noise(noise)
+            tracker.tell(number, rewards, variance, None if where is None else shapes.mask(where))
             if message is not None:
                 # An error about a file's name may hold surrogates, which no table can.
-                self._ledger.messages[number] = str(message).encode(errors="replace").decode()
+                tracker.ledger.messages[number] = str(message).encode(errors="replace").decode()
 
     def cancel(self, trial: Trial | int, *, where: Any = None) -> None:
         """Withdraw a pending trial, which then counts as never played."""
-        with self._all_or_nothing() as undo:
-            number, cancelled = self._settling(trial, where, undo)
-            self._ledger.table[number, cancelled, STATE] = State.CANCELLED
-            self._release(number, where)
+        with self._tracker.all_or_nothing():
+            mask = None if where is None else self._shapes.mask(where)
+            self._tracker.cancel(self._tracker.ledger.number_of(trial), mask)
 
     def begin(self, x: Any, *, context: Any = None) -> Trial:
         """Make one action that was chosen elsewhere a pending trial, to `tell` like any other.
 
-        `x` is one point as `observe` takes it.
+        `x` is one point as `observe` takes it or, in a batch, one for each problem.
         """
-        with self._all_or_nothing():
-            points, actions = self._identify(x)
+        with self._tracker.all_or_nothing():
+            points, actions = self._shapes.played(self._engine.space, x, one_each=True)
             if points.shape[1] != 1:
                 raise ValueError(f"begin takes one point, not {points.shape[1]}")
-            contexts = self._context(context)
-            self._engine.rounds += 1
-            number = self._open(points, actions.arm, contexts)
-            self._pending[number] = self._engine.rows(actions, contexts)
-            return self._trial(number)
+            return self._trial(self._tracker.begin(points, actions, self._context(context)))
 
     def observe(self, x: Any, rewards: Any, *, noise: Any = None, context: Any = None) -> None:
         """Add data that was never asked for: `x` is `[n, d]` and `rewards` is `[n]`.
 
-        Arms may also be given by number or name, and a `Space`'s points as dicts or a DataFrame.
+        Points may also be dicts such as `trial.params`, or a DataFrame, and arms numbers or names.
         In a batch `rewards` is `[B, n]`, and `x` may be shared.
         """
-        with self._all_or_nothing():
-            points, actions = self._identify(x)
+        shapes = self._shapes
+        with self._tracker.all_or_nothing():
+            rewards = as_double(rewards, "rewards")
+            one_each = rewards.shape == (self.problems, 1)
+            points, actions = shapes.played(self._engine.space, x, one_each)
             n = points.shape[1]
-            values = self._shapes.each(rewards, "rewards", n)
-            variance = None if noise is None else self._shapes.noise(noise, n)
-            if not n:
-                return
-            contexts = self._context(context, n)
-            rows = self._engine.rows(actions, contexts)
-            self._engine.observe(self._engine.rewarded(rows, values, variance))
-            first = self._open(points, actions.arm, contexts)
-            self._ledger.close(first, _host(values), _host(variance), slice(None))
+            values = shapes.each(rewards, "rewards", n)
+            variance = None if noise is None else shapes.noise(noise, n)
+            if n:
+                self._tracker.observe(points, actions, self._context(context, n), values, variance)
 
     def predict(self, x: Any = None, *, context: Any = None) -> Prediction:
         """The posterior `mean` and `std` of the noiseless reward at `x` `[m, d]`, or on all arms.
@@ -171,9 +170,10 @@ class Bandit:
 
         It is in the model's units, where higher is better, and differentiable in `x`.
         """
-        with self._all_or_nothing():
+        with self._tracker.all_or_nothing():
             present = self._present(context)
-            round = self._engine.round(list(self._pending.values()), present)
+            self._engine.policy, self._engine.repeats = self.policy, self.repeats or self.exhausted
+            round = self._engine.round(list(self._tracker.pending.values()), present)
             if round.t <= self._engine.design_size:
                 round = replace(round, posterior=self._engine.posterior(present))
             score = self.policy.score(round.posterior, round)
@@ -182,7 +182,7 @@ class Bandit:
 
     def best(self, *, context: Any = None) -> Best:
         """The action with the best posterior mean, which need not have been played."""
-        with self._all_or_nothing():
+        with self._tracker.all_or_nothing():
             posterior = self.posterior(context)
             actions = self._engine.recommend(posterior)
             prediction = posterior.in_reward_units(posterior(actions.x.unsqueeze(1)))
@@ -192,18 +192,18 @@ class Bandit:
 
     def posterior(self, context: Any = None) -> Posterior:
         """What policies see: encoded actions, the model's units, and always an axis of problems."""
-        with self._all_or_nothing():
+        with self._tracker.all_or_nothing():
             present = self._present(context)
             return self._engine.posterior(present)
 
     def history(self) -> "pd.DataFrame":
         """One row for each trial (and problem): its action, reward and state."""
-        with self._lock:
+        with self._tracker.lock:
             return self._ledger.to_frame(self.space, self.problems is not None)
 
     def save(self, path: FilePath) -> None:
         """Write one file, atomically, from which `load` goes on with the same actions."""
-        with self._lock:
+        with self._tracker.lock:
             self._snapshot().write(path)
 
     @classmethod
@@ -227,26 +227,24 @@ class Bandit:
     @property
     def pending(self) -> list[Trial]:
         """The trials that were asked for and have been neither told nor cancelled."""
-        with self._all_or_nothing():
-            return [self._trial(number) for number in self._pending]
+        with self._tracker.all_or_nothing():
+            return [self._trial(number) for number in self._tracker.pending]
 
     @property
     def exhausted(self) -> bool:
         """Whether every action has been played or is pending, in any problem of a batch."""
         size = self.space.size
-        with self._lock:
-            return (
-                size is not None
-                and self._ledger.size >= size
-                and (self._ledger.most_distinct(self.space) >= size)
-            )
+        with self._tracker.lock:
+            if size is None or self._ledger.size < size:
+                return False
+            return self._ledger.most_distinct(self.space) >= size
 
     @property
     def model(self) -> "ExactGP":
         """A copy of the fitted model in GPyTorch, batched if the bandit is."""
         from torchbandit.gp.export import to_gpytorch
 
-        with self._all_or_nothing():
+        with self._tracker.all_or_nothing():
             return to_gpytorch(self._engine.posterior(), 0 if self.problems is None else None)
 
     def to_botorch(self, problem: int = 0) -> Any:
@@ -257,7 +255,7 @@ class Bandit:
 
     def __repr__(self) -> str:
         batch = "" if self.problems is None else f", {self.problems:,} problems"
-        trials = f"{self._ledger.size:,} trials, {len(self._pending):,} pending"
+        trials = f"{self._ledger.size:,} trials, {len(self._tracker.pending):,} pending"
         return f"Bandit({self.space!r}, {self.policy!r}{batch}, {trials})"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -266,14 +264,14 @@ class Bandit:
 
     def _snapshot(self) -> Snapshot:
         space, arrays = self._space_description
-        with self._all_or_nothing():
+        with self._tracker.all_or_nothing():
             settings = {
                 "space": space,
                 "policy": describe(self.policy),
                 "model": describe(self.gp),
                 "messages": {str(trial): text for trial, text in self._ledger.messages.items()},
             } | {name: getattr(self, name) for name in SETTINGS}
-            state = resume.capture(self._engine, self._ledger, self._pending)
+            state = resume.capture(self._engine, self._ledger, self._tracker.pending)
             return Snapshot(settings, arrays, self._ledger.to_arrays(self.space), state)
 
     @cached_property
@@ -289,38 +287,17 @@ class Bandit:
         ledger = Ledger.from_arrays(snapshot.trials)
         ledger.messages = {int(trial): text for trial, text in settings["messages"].items()}
         same_model = describe(bandit.gp) == settings["model"]
-        bandit._resume(ledger, snapshot.engine if same_model else {})
+        with bandit._tracker.all_or_nothing():
+            bandit._tracker.restore(ledger, snapshot.engine if same_model else {})
         return bandit
 
-    def _resume(self, ledger: Ledger, state: Arrays) -> None:
-        with self._all_or_nothing():
-            self._start(ledger.table.shape[-1] - POINT - self.space.dimension)
-            pending = resume.restore(self._engine, ledger, state)
-            self._pending = resume.replay(self._engine, ledger) if pending is None else pending
-            self._ledger = ledger
+    @property
+    def _engine(self) -> Engine:
+        return self._tracker.engine
 
-    def _withdraw(self, told: list[int]) -> None:
-        """Cancel trials that have been told already."""
-        ledger = Ledger(self._ledger.table.copy())
-        ledger.table[told, :, STATE], ledger.messages = State.CANCELLED, self._ledger.messages
-        self._resume(ledger, {})
-
-    def _start(self, contexts: int | None) -> None:
-        with own_mode():
-            self._engine = Engine(
-                self.space,
-                self.policy,
-                self.gp,
-                problems=range(self._shapes.size),
-                device=self.device,
-                seed=self.seed,
-                minimize=self.minimize,
-                repeats=self.repeats,
-                contexts=contexts,
-            )
-        width = POINT + self.space.dimension + self._engine.prior.contexts
-        self._ledger = Ledger(np.empty((0, self._shapes.size, width)))
-        self._pending = {}
+    @property
+    def _ledger(self) -> Ledger:
+        return self._tracker.ledger
 
     def _context(self, context: Any, n: int | None = None) -> Tensor | None:
         """The first trial settles how many numbers a context has."""
@@ -329,7 +306,7 @@ class Bandit:
         if given != (expected := self._engine.prior.contexts):
             if self._ledger.size:
                 raise ValueError(f"this bandit's contexts have {expected} numbers, not {given}")
-            self._start(given)
+            self._tracker.start(given)
         return contexts
 
     def _present(self, context: Any) -> Tensor | None:
@@ -337,53 +314,27 @@ class Bandit:
         return None if contexts is None else contexts[:, 0]
 
     @contextmanager
-    def _all_or_nothing(self) -> Iterator[dict[int, np.ndarray]]:
-        """An error or Ctrl-C part of the way leaves the bandit as it was.
-
-        Before a trial's rows in the ledger change, a copy goes in the dict that this yields.
-        """
-        with self._lock, own_mode():
-            own, engine, size = vars(self).copy(), vars(self._engine).copy(), self._ledger.size
-            pending, undo = self._pending.copy(), dict[int, np.ndarray]()
-            try:
-                yield undo
-            except BaseException:
-                vars(self).update(own, _pending=pending)
-                vars(self._engine).update(engine)
-                self._ledger.size = size
-                for number, rows in undo.items():
-                    self._ledger.table[number] = rows
-                raise
-
-    @contextmanager
     def _callers_gradients(self) -> Iterator[None]:
         differentiable = torch.is_grad_enabled()
-        with self._lock, torch.inference_mode(False), torch.set_grad_enabled(differentiable):
+        with (
+            self._tracker.lock,
+            torch.inference_mode(False),
+            torch.set_grad_enabled(differentiable),
+        ):
             yield
 
     def _queries(self, x: Any) -> Tensor:
-        space = self._engine.space
         if x is not None:
-            return self._shapes.points(space.encode(space.read(x)))
+            return self._shapes.queries(self._engine.space, x)
         if self._engine.prior.arms is None:
             raise ValueError("points x are needed, except on a finite set of arms")
         return self._engine.prior.arms
 
-    def _identify(self, x: Any) -> tuple[Tensor, Actions]:
-        points, (encoded, arm) = self._engine.space.identify(x)
-        points = self._shapes.points(points)
-        arm = None if arm is None else arm.to(self.device).expand(points.shape[:2])
-        return points, Actions(self._shapes.points(encoded), arm)
-
     def _ask(self, contexts: Tensor | None) -> Trial:
-        engine = self._engine
-        engine.policy, engine.repeats = self.policy, self.repeats
-        context = None if contexts is None else contexts[:, 0]
-        chosen = engine.choose(list(self._pending.values()), context)
-        x, actions = engine.space.decode(chosen), chosen.as_row()
-        number = self._open(x.unsqueeze(1), actions.arm, contexts)
-        self._pending[number] = engine.rows(actions, contexts)
-        return Trial(**self._shown(x, chosen.arm), id=number, stamp=self._ledger.stamp(number))
+        tracker = self._tracker
+        tracker.engine.policy, tracker.engine.repeats = self.policy, self.repeats
+        number, x, arm = tracker.ask(contexts)
+        return Trial(**self._shown(x, arm), id=number, stamp=tracker.ledger.stamp(number))
 
     def _trial(self, number: int) -> Trial:
         row = torch.tensor(self._ledger.table[number], device=self.device)
@@ -397,33 +348,3 @@ class Bandit:
         if arms is not None and isinstance(self.space, Arms):
             arm = int(arms) if self.problems is None else arms.clone()
         return {"x": self._shapes.for_user(x), "arm": arm, "space": self.space}
-
-    def _open(self, points: Tensor, arm: Tensor | None, contexts: Tensor | None) -> int:
-        points = points if contexts is None else torch.cat([points, contexts], -1)
-        numbered = arm is not None and isinstance(self.space, Arms)
-        return self._ledger.open(_host(points), _host(arm) if numbered else None)
-
-    def _settling(
-        self, trial: Trial | int, where: Any, undo: dict[int, np.ndarray]
-    ) -> tuple[int, np.ndarray | slice]:
-        """A trial's id and the problems to settle, in each of which it must be pending."""
-        number = self._ledger.number_of(trial)
-        undo[number] = self._ledger.table[number].copy()
-        chosen = slice(None) if where is None else _host(self._shapes.mask(where))[:, 0]
-        self._ledger.require_pending(number, chosen, self.problems is not None)
-        if number not in self._pending:
-            raise ValueError(f"trial {number} is no longer pending in any problem")
-        return number, chosen
-
-    def _release(self, number: int, where: Any) -> None:
-        if where is not None:
-            waiting = self._ledger.table[number, :, STATE, None] == State.PENDING
-            if waiting.any():
-                keep = torch.from_numpy(waiting).to(self.device)
-                self._pending[number] = self._pending[number].keeping(keep)
-                return
-        del self._pending[number]
-
-
-def _host(values: Tensor | None) -> Any:
-    return None if values is None else values.numpy(force=True)

@@ -2,7 +2,6 @@
 
 import zlib
 from enum import IntEnum
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -94,13 +93,18 @@ class Ledger:
         problems: np.ndarray | slice,
     ) -> bool:
         """Give these problems' rewards to n trials from `first`. True if none is a failure."""
-        rows = self.table[first : first + rewards.shape[1]]
+        rows = self._buffer[first : first + rewards.shape[1]]
         rows[:, problems, REWARD] = values = rewards[problems].T
-        usable = is_reward(values)
-        rows[:, problems, STATE] = np.where(usable, State.DONE.value, State.FAILED.value)
         if noise is not None:
             rows[:, problems, NOISE] = noise[problems].T
-        return bool(usable.all())
+        usable = is_reward(values)
+        complete = np.count_nonzero(usable) == usable.size
+        states = State.DONE.value if complete else np.where(usable, State.DONE, State.FAILED)
+        rows[:, problems, STATE] = states
+        return bool(complete)
+
+    def reopen(self, number: int, problems: np.ndarray | slice) -> None:
+        self._buffer[number, problems, :ARM] = _OPENED[:ARM]
 
     def stamp(self, number: int) -> int:
         return zlib.crc32(self._buffer[number, :, POINT:].tobytes())
@@ -109,7 +113,7 @@ class Ledger:
         """The place of a trial, or of its id, which may come out of an array or a tensor."""
         given: Any = trial.id if isinstance(trial, Trial) else trial
         given = given.item() if getattr(given, "shape", None) == () else given
-        if isinstance(given, bool) or not isinstance(given, Integral):
+        if isinstance(given, bool) or not isinstance(given, int):
             raise ValueError(f"there is no trial {given!r:.80}: give one trial, or its id")
         if not 0 <= (number := int(given)) < self.size:
             raise ValueError(f"there is no trial {number}: ids so far are under {self.size}")
@@ -122,9 +126,8 @@ class Ledger:
 
     def require_pending(self, number: int, problems: np.ndarray | slice, batched: bool) -> None:
         states = self._buffer[number, :, STATE]
-        settled = states[problems] != State.PENDING.value
-        if settled.any():
-            problem = np.arange(len(states))[problems][settled.argmax()]
+        if np.count_nonzero(settled := states[problems]):  # PENDING is 0.
+            problem = np.arange(len(states))[problems][settled.nonzero()[0][0]]
             place = f" in problem {problem}" if batched else ""
             state = State(int(states[problem])).name.lower()
             raise ValueError(f"trial {number} is not pending{place}: it is already {state}")
@@ -149,7 +152,9 @@ class Ledger:
         names = np.array([state.name.lower() for state in State])
         outcome["state"] = names[table[:, STATE].astype(np.int64)]
         if self.messages:
-            outcome["message"] = np.array([self.messages.get(trial) for trial in own["trial"]])
+            messages = np.full(trials, None)
+            messages[list(self.messages)] = list(self.messages.values())
+            outcome["message"] = np.tile(messages, problems)
         # A parameter may have the name of one of our own columns.
         clashes = own.keys() | outcome.keys()
         action = {f"{key}_value" if key in clashes else key: value for key, value in action.items()}

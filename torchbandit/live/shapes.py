@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from torchbandit.spaces.base import Actions, Domain
 from torchbandit.tensors import as_double
 
 
@@ -31,13 +33,13 @@ class Shapes:
 
         Without a `shape`, the result is a column `[B, 1]`.
         """
-        found, expected = as_double(values, name, self.device).detach(), [*self.batch, *shape]
+        found, expected = as_double(values, name, self.device), [*self.batch, *shape]
         if [n for n in found.shape if n != 1] != [n for n in expected if n != 1]:
             raise ValueError(f"{name} must have shape {expected}, but has {list(found.shape)}")
         return found.reshape(self.size, *shape or (1,))
 
     def noise(self, values: Any, *shape: int) -> Float[Tensor, "B ..."]:
-        noise = as_double(values, "noise", self.device).detach()
+        noise = as_double(values, "noise", self.device)
         if (noise < 0).any() or noise.isinf().any():
             raise ValueError("noise is a variance: finite and not negative, or NaN if not known")
         return (
@@ -47,18 +49,25 @@ class Shapes:
         )
 
     def mask(self, where: Any) -> Bool[Tensor, "B 1"]:
+        where = np.array(where) if hasattr(where, "to_numpy") else where
         if torch.as_tensor(where, device=self.device).dtype != torch.bool:
             raise ValueError("where must be True or False for each problem")
         return self.each(where, "where").bool()
 
-    def points(self, x: Tensor, name: str = "x") -> Float[Tensor, "B m d"]:
-        """Points for each problem, or the same ones for all."""
-        if x.dim() != 2 and (x.dim() != 3 or len(x) != self.size):
-            expected = f"[points, {x.shape[-1]}]"
-            if self.problems is not None:
-                expected += f" or [{self.problems}, points, {x.shape[-1]}]"
-            raise ValueError(f"{name} must have shape {expected}, but has {list(x.shape)}")
-        return x.to(self.device).expand(self.size, -1, -1)
+    def queries(self, space: Domain, x: Any) -> Float[Tensor, "B m d"]:
+        """Points at which to predict, encoded."""
+        return self._points(space.encode(space.read(x)))
+
+    def played(
+        self, space: Domain, x: Any, one_each: bool = False
+    ) -> tuple[Float[Tensor, "B n dimension"], Actions]:
+        """Points as they read, and encoded. With `one_each`, B points are one for each problem."""
+        points, actions = space.identify(x)
+        if one_each and points.shape[:-1] == (self.size,):
+            points, actions = points.unsqueeze(1), actions.as_row()
+        points = self._points(points)
+        arm = None if actions.arm is None else actions.arm.to(self.device).expand(points.shape[:2])
+        return points, Actions(self._points(actions.x), arm)
 
     def context(self, values: Any, n: int | None = None) -> Float[Tensor, "B n c"]:
         """`[c]`, or `[n, c]` for n observations. A batch may add an axis, and c = 1 drop one."""
@@ -74,3 +83,12 @@ class Shapes:
         if shape[:-1] == lead[len(self.batch) :]:
             return context.reshape(1, n or 1, -1).expand(self.size, -1, -1)
         raise ValueError(f"context must have shape {[*lead, 'c']}, but has {shape}")
+
+    def _points(self, x: Tensor) -> Float[Tensor, "B m d"]:
+        """Points for each problem, or the same ones for all."""
+        if x.dim() != 2 and (x.dim() != 3 or len(x) != self.size):
+            expected = f"[points, {x.shape[-1]}]"
+            if self.problems is not None:
+                expected += f" or [{self.problems}, points, {x.shape[-1]}]"
+            raise ValueError(f"x must have shape {expected}, but has {list(x.shape)}")
+        return x.to(self.device).expand(self.size, -1, -1)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Domain
 from torchbandit.spaces.mixed import Space
 
@@ -22,7 +23,7 @@ class Action:
         shown = {own.name: getattr(self, own.name) for own in fields(self) if own.repr}
         if self.arm is None:
             del shown["arm"]
-        if isinstance(self.space, Space) and self.x.dim() == 1:
+        if self.x.dim() == 1 and _has_own_names(self.space):
             del shown["x"]
             shown = {"params": self.params} | shown
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
@@ -58,3 +59,9 @@ class Best(Action):
 
     mean: Tensor
     std: Tensor
+
+
+def _has_own_names(space: Domain) -> bool:
+    if isinstance(space, Arms):
+        return space.frame is not None or space.labels is not None
+    return isinstance(space, Space)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from torchbandit.engine import is_reward
 from torchbandit.executors import as_executor, count_workers
 from torchbandit.files import FilePath
 from torchbandit.live.bandit import Bandit
@@ -74,12 +75,12 @@ class Trials:
 
     @property
     def told(self) -> int:
-        states = self.table[:, STATE]
-        return int(np.count_nonzero((states == State.DONE) | (states == State.FAILED)))
+        counts = np.bincount(self.table[:, STATE].astype(np.intp), minlength=len(State)).tolist()
+        return counts[State.DONE] + counts[State.FAILED]
 
     @property
     def leader(self) -> int | None:
-        done = np.flatnonzero(self.table[:, STATE] == State.DONE)
+        done = np.flatnonzero(self.table[:, STATE] == State.DONE.value)
         values = self.table[done, REWARD] * (1 if self.bandit.minimize else -1)
         return int(done[values.argmin()]) if len(done) else None
 
@@ -128,7 +129,7 @@ class Trials:
             ):
                 # No fault of this action's, so it stays pending and a resumed run tries it again.
                 fatal = error
-            elif self.table[trial.id, STATE] == State.PENDING:
+            elif trial.id in self.bandit._tracker.pending:
                 self._tell(trial, np.nan if error else future.result(), error)
                 if rounds is not None and self._is_hopeless(rounds):
                     fatal = self._give_up(error)
@@ -145,7 +146,7 @@ class Trials:
             # Its frames may hold the memory that the next trial needs, above all on a GPU.
             traceback.clear_frames((error.__cause__ or error).__traceback__)
         self.bandit.tell(trial, value, message=message)
-        if self.table[trial.id, STATE] == State.DONE:
+        if is_reward(value):
             self.streak = None
         elif self.streak is not None:
             self.streak.append(trial.id)
@@ -165,7 +166,8 @@ class Trials:
         assert self.streak is not None
         streak, self.streak = self.streak, None
         cause = error or f"the objective returned {self.table[streak[-1], REWARD]}"
-        self.bandit._withdraw(streak)
+        with self.bandit._tracker.all_or_nothing():
+            self.bandit._tracker.withdraw(streak)
         failure = RuntimeError(
             f"all {len(streak)} trials so far have failed, the last with: {cause}"
         )
@@ -175,7 +177,7 @@ class Trials:
     def _show(self, bar: tqdm) -> None:
         if bar.disable:
             return
-        leader, failed = self.leader, np.count_nonzero(self.table[:, STATE] == State.FAILED)
+        leader, failed = self.leader, np.count_nonzero(self.table[:, STATE] == State.FAILED.value)
         notes = [] if leader is None else [f"best {self.table[leader, REWARD]:.6g}"]
         bar.set_postfix_str(", ".join(notes + [f"{failed} failed"] * bool(failed)), refresh=False)
         bar.update(self.told - bar.n)
