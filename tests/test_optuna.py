@@ -164,3 +164,18 @@ def test_hyperband_which_shows_a_sampler_one_bracket_at_a_time():
     study = run(objective, 30, pruner=pruner, study_name="brackets")
     assert study.best_value < 2e-3
     assert len(bandit_of(study).pending) == 1
+
+
+def test_an_interrupt_while_reading_the_study_loses_no_trial(monkeypatch):
+    study = run(bowl, 6)
+    study.add_trials(run(bowl, 3, seed=5).trials)
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(type(bandit_of(study)), "observe", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            study.optimize(bowl, 1)
+    study.optimize(bowl, 1)
+    assert (bandit_of(study).history().state == "done").sum() == 9

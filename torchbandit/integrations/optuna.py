@@ -65,11 +65,14 @@ class Sampler(BaseSampler):
             return {}
         with self._memory.lock:
             memory = self._memory.of(study)
-            if memory.mirror is None or memory.mirror.distributions != search_space:
-                memory.mirror = _Mirror(search_space, self._bandit(study, search_space))
+            # A mirror that an error or Ctrl-C leaves half updated is dropped, and made anew.
+            mirror, memory.mirror = memory.mirror, None
+            if mirror is None or mirror.distributions != search_space:
+                mirror = _Mirror(search_space, self._bandit(study, search_space))
             # Under Hyperband, `get_trials` would show only this trial's bracket.
-            memory.mirror.follow(study._get_trials(deepcopy=False), trial.number)
-            return memory.mirror.suggest(trial.number)
+            mirror.follow(study._get_trials(deepcopy=False), trial.number)
+            params, memory.mirror = mirror.suggest(trial.number), mirror
+            return params
 
     def sample_independent(
         self,
@@ -134,11 +137,12 @@ class _Memory:
             if trial.number not in self._counted and trial.state == TrialState.COMPLETE:
                 self._counted.add(trial.number)
                 own = trial.distributions
-                before = sorted(own.items()) if self._shared is None else self._shared.items()
+                if self._shared is None:
+                    self._shared = {
+                        name: own[name] for name in sorted(own) if _is_modelled(own[name])
+                    }
                 self._shared = {
-                    name: kind
-                    for name, kind in before
-                    if own.get(name) == kind and _is_modelled(kind)
+                    name: kind for name, kind in self._shared.items() if own.get(name) == kind
                 }
         return dict(self._shared or {})
 
