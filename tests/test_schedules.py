@@ -113,3 +113,11 @@ def test_one_number_bounds_the_gain_in_every_round():
 def test_a_schedule_without_a_theorem_has_no_bound():
     with pytest.raises(TypeError, match="proved for"):
         schedules.regret_bound(ARMS, prior(RBFKernel()), 3, schedules.kandasamy())
+
+
+def test_a_gain_is_any_kind_of_number_but_never_negative():
+    space = tb.Arms(3)
+    gains = (3, np.int64(3), torch.tensor(3.0), [1, 3], lambda t: t + 1)
+    assert len({tb.schedules.srinivas_rkhs(1, gain).beta(2, space) for gain in gains}) == 1
+    with pytest.raises(ValueError, match="not negative"):
+        tb.schedules.srinivas_rkhs(1, -3).beta(2, space)

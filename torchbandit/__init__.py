@@ -39,6 +39,15 @@ _HOMES = {
     "simulate": "study.compare",
     "sweep": "study.sweep",
 }
-_MODULES = ("envs", "identify", "integrations", "learning", "plot", "schedules", "testing")
+_MODULES = (
+    "envs",
+    "identify",
+    "integrations",
+    "learning",
+    "plot",
+    "schedules",
+    "tables",
+    "testing",
+)
 
 __all__, __getattr__, __dir__ = exports(__name__, _HOMES, _MODULES)

@@ -5,8 +5,9 @@ Papers state β, and alpha = √β. Their guarantees assume a known prior: `GP(.
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -139,13 +140,14 @@ class igp_ucb(_Checked):
 def _gain_at(gain: Gain, t: int) -> float:
     if not t:
         return 0.0
-    if callable(gain):
-        return float(gain(t))
-    if isinstance(gain, int | float):
-        return gain
-    if t > len(gain):
-        raise ValueError(f"the information gain is given for {len(gain)} rounds, not for {t}")
-    return float(gain[t - 1])
+    value: Any = gain(t) if callable(gain) else gain
+    if isinstance(value, Sequence) or np.ndim(value):
+        if t > len(value):
+            raise ValueError(f"the information gain is given for {len(value)} rounds, not for {t}")
+        value = value[t - 1]
+    if not 0 <= value < math.inf:
+        raise ValueError(f"the information gain must be finite and not negative, not {value}")
+    return float(value)
 
 
 def observed_gain(posterior: Posterior) -> Float[Tensor, " B"]:
