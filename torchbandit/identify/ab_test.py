@@ -14,8 +14,9 @@ from torchbandit.streams import Stream
 from torchbandit.tensors import CPU, as_double
 
 MOST_ARMS = 200
-# Posteriors are integrated on a grid that spans this many standard deviations of each.
-SPAN, POINTS = 12, 481
+# Posteriors are integrated over at least this many standard deviations on either side of each,
+# with at least this many points to a standard deviation.
+SPAN, DENSITY = 12, 20
 
 
 class ABTest:
@@ -135,7 +136,9 @@ class ABTest:
         zeros = self._listed(self.visitors)[:, None] + 2 - ones
         mean = ones / (ones + zeros)
         std = np.sqrt(mean * (1 - mean) / (ones + zeros + 1))
-        grid = np.unique((mean + std * np.linspace(-SPAN, SPAN, POINTS)).clip(0, 1))
+        # Steps that are powers of two let variants share their points.
+        step, reach = 2 ** np.floor(np.log2(std / DENSITY)), 2 * SPAN * DENSITY
+        grid = np.unique((step * (np.round(mean / step) + np.arange(-reach, reach))).clip(0, 1))
         below = betainc(ones, zeros, grid).clip(1e-300)
         all_below = below.prod(0)
         chances = np.trapezoid(all_below / below, below)
