@@ -100,6 +100,7 @@ def test_a_table_is_described_and_played_without_repeats():
         ("branin --policies ucb,thomson", "did you mean 'thompson'"),
         ("branin --policies ucb:alhpa=2", "did you mean 'alpha'"),
         ("branin --policies ucb:alpha=-1", "not negative"),
+        ("branin --policies ei:margin=big", "must be a number, not 'big'"),
         ("branin --policies random:alpha=1", "takes none"),
         ("branin --policy ucb --policy ucb", "given twice"),
         ("branin --baseline ubc", "did you mean 'ucb'"),

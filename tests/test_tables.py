@@ -255,3 +255,8 @@ def test_published_data(read, resaved, name, reward, columns, arms, pick, best):
     assert pick(means) == pytest.approx(best, rel=1e-6)
     logarithmic = [False, True, True] if name == "lda.csv" else [False] * columns
     assert encode_columns(table.arms).logarithmic == logarithmic
+
+
+def test_a_column_may_be_named_by_a_numpy_number():
+    frame = pd.DataFrame([[0.5, 7.0, 1.0], [1.5, 8.0, 2.0]])
+    assert list(read_measurements(frame, frame.columns[2], np.int64(0)).arms) == ["0"]

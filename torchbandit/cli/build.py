@@ -44,7 +44,11 @@ def policy(kind: Any, options: dict[str, Any], where: str) -> Policy:
         schedule = {"type": alpha} if isinstance(alpha, str) else dict(alpha)
         check_known([name := schedule.pop("type", None)], SCHEDULES, "schedule", f" in {where}")
         options = {**options, "alpha": call(getattr(tb.schedules, name), schedule, where)}
-    return call(getattr(tb, POLICIES[kind]), options, where)
+    make = getattr(tb, POLICIES[kind])
+    for key in signature(make).parameters:
+        if isinstance(options.get(key), str):
+            raise ValueError(f"{key} in {where} must be a number, not {options[key]!r}")
+    return call(make, options, where)
 
 
 def default_policies(env: Env) -> list[str]:

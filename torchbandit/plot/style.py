@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 # Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 # Its yellow is left out, being faint on white.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, BLACK = COLOURS
+BLUE, VERMILION, GREEN, PURPLE, ORANGE, _, BLACK = COLOURS
 DASHES = ("-", "--", "-.", ":")
 COLOUR_MAP = "viridis"
 BAND_OPACITY = 0.2

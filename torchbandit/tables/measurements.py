@@ -82,7 +82,7 @@ def read_measurements(
     after_reward = names[names.index(reward) + 1 :]
     used = others = [name for name in names if name != reward]
     if features is not None:
-        asked = [features] if isinstance(features, str | int) else features
+        asked = [features] if isinstance(features, str | int | np.integer) else features
         used = list(dict.fromkeys(_find(name, names, sheet.notes) for name in asked))
         if reward in used:
             raise ValueError(f"Column {reward!r} cannot be both the reward and a feature.")
