@@ -17,7 +17,7 @@ from torchbandit.tensors import as_double
 # The most combinations of a `Space` that are tried in search of its optimum.
 MOST_TRIED = 2**20
 TRIED_AT_ONCE = 2**14
-# `f` gets the first of these that it accepts. Each is a copy, since `f` may work in place.
+# What a user's function may want. Each is a copy, since it may work in place.
 FORMS: tuple[Callable[[Tensor], Any], ...] = (
     Tensor.clone,
     Tensor.float,
@@ -80,12 +80,35 @@ class Env:
         return Problems(self, stream)
 
 
+class Adapted:
+    """Calls a user's function with the first of `FORMS` that it accepts, and keeps to that one."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.forms = function, FORMS
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        errors: list[Exception] = []
+        for form in self.forms:
+            try:
+                values = self.function(*map(form, inputs))
+            except torch.OutOfMemoryError:
+                raise
+            except (RuntimeError, TypeError, AttributeError) as error:
+                errors.append(error)
+            else:
+                self.forms = (form,)
+                # Their tracebacks form a cycle with this frame, which would hold the whole shard.
+                errors.clear()
+                return values
+        raise errors[0]
+
+
 class Problems:
     """A batch drawn from an environment. Its randomness is keyed, so all policies face the same."""
 
     def __init__(self, env: Env, stream: Stream) -> None:
         self.env, self.stream = env, stream
-        self._forms = FORMS
+        self._call = Adapted(env.f)
 
     def context(self, t: int) -> Float[Tensor, "B c"] | None:
         return None
@@ -103,7 +126,7 @@ class Problems:
         return torch.add(mean, self.stream.child("noise", play.t).normal(), alpha=self.env.noise)
 
     def _evaluate(self, x: Float[Tensor, "m d"], *more: Tensor) -> Float[Tensor, " m"]:
-        if self._forms is FORMS and len(x) == x.shape[-1] > 1:
+        if self._call.forms is FORMS and len(x) == x.shape[-1] > 1:
             # With as many points as coordinates, an `f` of one point would pass the check below.
             try:
                 self._call(x[:1], *(part[:1] for part in more))
@@ -116,20 +139,6 @@ class Problems:
                 f"{list(x.shape[:-1])}, but it gave {list(values.shape)}"
             )
         return values.reshape(x.shape[:-1])
-
-    def _call(self, *inputs: Tensor) -> Any:
-        errors = []
-        for form in self._forms:
-            try:
-                values = self.env.f(*map(form, inputs))
-            except torch.OutOfMemoryError:
-                raise
-            except (RuntimeError, TypeError, AttributeError) as error:
-                errors.append(error)
-            else:
-                self._forms = (form,)
-                return values
-        raise errors[0]
 
     @cached_property
     def _found(self) -> float:

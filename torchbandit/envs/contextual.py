@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.envs.base import Env, Play, Problems
+from torchbandit.envs.base import Adapted, Env, Play, Problems
 from torchbandit.envs.moving import Moving
 from torchbandit.ops.chunks import in_chunks
 from torchbandit.score import Points, Score, Values
@@ -66,6 +66,10 @@ class Contextual(Env):
 class _InContext(Moving):
     env: Contextual
 
+    def __init__(self, env: Contextual, stream: Stream) -> None:
+        super().__init__(env, stream)
+        self._given = Adapted(env.optimum) if callable(env.optimum) else lambda _: env.optimum
+
     def context(self, t: int) -> Float[Tensor, "B c"] | None:
         return self._context(t) if self.env.contexts else None
 
@@ -76,8 +80,7 @@ class _InContext(Moving):
         env, space, device = self.env, self.env.space, self.stream.device
         contexts = self._contexts = torch.cat([self._drawn(t) for t in rounds])
         if env.optimum is not None:
-            given = env.optimum(contexts) if callable(env.optimum) else env.optimum
-            values = as_double(given, "optimum", device)
+            values = as_double(self._given(contexts), "optimum", device)
             if values.shape not in ((), (len(contexts),)):
                 raise ValueError(
                     f"optimum must map contexts of shape {list(contexts.shape)} to values of "

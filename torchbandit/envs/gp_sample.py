@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from torchbandit.envs.base import Env, Play, Problems
+from torchbandit.envs.moving import spread_to_faces
 from torchbandit.gp.draws import MOST_JOINT_POINTS, prior_waves
 from torchbandit.gp.kernels import Stationary
 from torchbandit.gp.low_rank import find_basis
@@ -140,9 +141,7 @@ class _OnBox(Problems):
     def best(self) -> Float[Tensor, " B"]:
         starts = []
         for group in range(GROUPS):
-            x = self.stream.child("optimum", group).spread(GROUP_SIZE, len(self.upper))
-            # Stretched and clamped, so that the faces, where maxima often lie, are screened too.
-            x = (1.1 * x - 0.05).clamp(0, 1) * self.upper
+            x = spread_to_faces(self.stream.child("optimum", group), GROUP_SIZE, self.upper)
             starts.append(take(x, self.function.screen(x.float()).argmax(1, keepdim=True)))
         reach = self.function.lengthscale.clamp_max(1).expand(self.stream.problems, -1, -1)
         ground = Terrain.of(self.upper, reach)
@@ -159,11 +158,12 @@ class _Draw(Score):
 
 class WaveDraw(_Draw):
     def __init__(self, waves: Waves, lengthscale: Tensor) -> None:
-        super().__init__(self.screen, lengthscale)
+        # Not a bound method: that cycle would keep the waves on the device after their shard.
+        super().__init__(lambda x: superpose(x, waves, False)[0], lengthscale)
         self.waves = waves
 
     def screen(self, x: Points) -> Values:
-        return superpose(x, self.waves, False)[0]
+        return self._function(x)
 
     def with_gradient(self, x: Points) -> tuple[Values, Points]:
         value, gradient = superpose(x, self.waves, True)

@@ -17,6 +17,11 @@ OPTIMA_AT_ONCE, MOST_ROUNDS_AHEAD = 256, 32
 STARTS, POINTS_A_FEATURE, STEPS = 4, 96, 12
 
 
+def spread_to_faces(stream: Stream, m: int, upper: Float[Tensor, " d"]) -> Float[Tensor, "B m d"]:
+    """Even points, stretched and clamped so that the faces, where maxima often lie, get some."""
+    return (1.1 * stream.spread(m, len(upper)) - 0.05).clamp(0, 1) * upper
+
+
 class Moving(Problems, ABC):
     """Rounds are prepared a block at a time."""
 
@@ -47,9 +52,7 @@ class Moving(Problems, ABC):
         device, space = self.stream.device, self.env.space
         upper = space.cached("limits", device, lambda: space.encoding.upper)
         features = len(upper)
-        x = Stream.seeded(0, range(1), device).spread(POINTS_A_FEATURE * features, features)
-        # Stretched and clamped, so that the faces, where maxima often lie, are screened too.
-        x = (1.1 * x - 0.05).clamp(0, 1) * upper
+        x = spread_to_faces(Stream.seeded(0, range(1), device), POINTS_A_FEATURE * features, upper)
         # Slabs along the first side keep the starts from all climbing one peak.
         x = x[:, x[0, :, 0].argsort(stable=True)].expand(count, -1, -1)
         values = score.screen(x.float()).nan_to_num(-torch.inf).view(count, STARTS, -1)
