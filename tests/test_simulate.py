@@ -1,5 +1,6 @@
 import random
 import warnings
+from unittest.mock import Mock
 
 import gpytorch
 import numpy as np
@@ -199,6 +200,16 @@ def test_what_cannot_fit_is_refused_before_any_work(policy, options, message, tm
     with pytest.raises(MemoryError, match=message):
         tb.simulate(env, policy, out=tmp_path / "study", **options)
     assert not (tmp_path / "study").exists()
+
+
+def test_a_frame_that_cannot_fit_is_refused(monkeypatch):
+    study = tb.compare(bowl_env(), dict.fromkeys("abcd", tb.Random()), 50, 10, recommend=False)
+    one = study["a"].to_frame().memory_usage().sum()
+    for free, whole in ((one, study["a"]), (3 * one, study)):
+        monkeypatch.setattr("psutil.virtual_memory", Mock(return_value=Mock(available=free)))
+        with pytest.raises(MemoryError, match=r"frames? would take .* use curves\(\)"):
+            whole.to_frame()
+    assert len(study["a"].to_frame()) == 500
 
 
 def test_shards_suit_the_free_memory():

@@ -11,6 +11,7 @@ from torchbandit.gp.belief import MOST_ROWS, NEGLIGIBLE
 from torchbandit.gp.draws import MOST_JOINT_POINTS
 from torchbandit.policies.thompson import DEFAULT_CANDIDATES, Thompson
 from torchbandit.policies.top_two import CANDIDATES, REDRAWS, TopTwoThompson
+from torchbandit.study.host import check_fits, gibibytes
 from torchbandit.study.rollout import Rollout
 from torchbandit.study.shard import Job
 from torchbandit.tensors import CPU, own_mode
@@ -56,8 +57,8 @@ def shard_size(job: Job, machine: Machine, problems: int, asked: int | None) -> 
             needed, what = each * min(asked, problems), "a shard"
             remedy = f"use a shard_size of at most {room:,}"
         raise MemoryError(
-            f"{what} needs about {_gibibytes(needed / USABLE)}, and {machine.device} has "
-            f"{_gibibytes(machine.free)} free: {remedy}"
+            f"{what} needs about {gibibytes(needed / USABLE)}, and {machine.device} has "
+            f"{gibibytes(machine.free)} free: {remedy}"
         )
     if asked:
         return asked
@@ -70,13 +71,8 @@ def shard_size(job: Job, machine: Machine, problems: int, asked: int | None) -> 
 
 
 def check_results_fit(jobs: list[Job], problems: int) -> None:
-    needed = problems * sum(map(result_bytes, jobs))
-    if needed > (free := psutil.virtual_memory().available):
-        raise MemoryError(
-            f"the results would take about {_gibibytes(needed)} of main memory, and "
-            f"{_gibibytes(free)} is free: keep less with actions=False or every=k, "
-            "or lower problems"
-        )
+    remedy = "keep less with actions=False or every=k, or lower problems"
+    check_fits(problems * sum(map(result_bytes, jobs)), "the results", remedy)
 
 
 def result_bytes(job: Job) -> int:
@@ -137,7 +133,7 @@ def _rows(job: Job, engine: Engine) -> int:
         remedy = "lower rounds, or use a set of Arms or a model that forgets"
         raise MemoryError(
             f"{rows:,} rounds are past the limit of {MOST_ROWS:,} distinct observations for an "
-            f"exact GP, and one problem would need about {_gibibytes(7 * 8 * rows**2)}: "
+            f"exact GP, and one problem would need about {gibibytes(7 * 8 * rows**2)}: "
             + (remedy if job.policy.uses_model else "pass recommend=False")
         )
     return rows
@@ -156,7 +152,3 @@ def _joint_points(job: Job, engine: Engine) -> int:
     if isinstance(job.policy, TopTwoThompson) and not engine.belief.basis:
         return CANDIDATES
     return 0 if prior.profile or engine.belief.basis else DEFAULT_CANDIDATES
-
-
-def _gibibytes(count: float) -> str:
-    return f"{count / 2**30:,.2f} GiB"

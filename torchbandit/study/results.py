@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from torchbandit.files import FilePath
+from torchbandit.study.host import FRAME_REMEDY, check_fits
 from torchbandit.study.run import Run
 
 if TYPE_CHECKING:
@@ -87,6 +88,9 @@ class Study(Mapping[Any, Run]):
                 codes = np.full(len(frame), names.index(key[place]), dtype=np.int32)
                 frame.insert(place, column, pd.Categorical.from_codes(codes, names))
             frames.append(frame)
+        if len(frames) > 1:
+            needed = sum(frame.memory_usage().sum() for frame in frames)
+            check_fits(needed, "joining the runs' frames", FRAME_REMEDY)
         return pd.concat(frames, ignore_index=True)
 
     def plot(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchbandit.envs.base import Env
 from torchbandit.spaces.base import Actions
+from torchbandit.study.host import FRAME_REMEDY, check_fits
 from torchbandit.study.measures import accumulated, measure_name
 from torchbandit.study.settings import Settings
 from torchbandit.tensors import CPU
@@ -35,8 +36,7 @@ class Arena(NamedTuple):
         grid, features = env.space.grid, None
         if grid is not None:
             features = env.space.decode(Actions(grid, torch.arange(len(grid), device=CPU)))
-        estimate = getattr(env, "optimum_is_estimate", False)
-        return Arena(list(env.space.names), bool(env.minimize), estimate, features)
+        return Arena(list(env.space.names), bool(env.minimize), env.optimum_is_estimate, features)
 
 
 def kept_rounds(settings: Settings) -> Int[Tensor, " T"]:
@@ -143,6 +143,10 @@ class Run:
         """A row for each problem and kept round."""
         import pandas as pd
 
+        # Six columns, up to six more in temporaries and running totals, and the actions.
+        actions = len(self.arena.names) if self.settings.actions else 0
+        copies = 1 if self.arena.features is None else 2
+        check_fits(self.rewards.nbytes * (12 + copies * actions), "the frame", FRAME_REMEDY)
         columns: dict[str, Any] = {
             "problem": self.problems.repeat_interleave(len(self.rounds)),
             "round": self.rounds.repeat(len(self.problems)),
