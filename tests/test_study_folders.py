@@ -302,3 +302,20 @@ def test_playing_leaves_a_fingerprint_as_it_was(make, device):
     before = fingerprint(made)
     tb.simulate(env, policy, 1, 6, model=model, device=device)
     assert fingerprint(made) == before
+
+
+def test_fingerprints_are_those_of_the_first_release():
+    """They hash every attribute, so one more or fewer makes saved folders refuse their script."""
+    released = {
+        "59e5d6a9": tb.Box([0], [1]),
+        "bd27f22f": tb.Arms(["a", "b"]),
+        "524cdb2c": tb.Arms([1.0, 2.0]),
+        "c3f08fff": tb.Space(a=tb.Real(0, 1), n=tb.Int(1, 3), c=tb.Choice([1, 2])),
+        "29d52c8e": tb.envs.Bernoulli([0.25, 0.5]),
+        "506dc525": tb.GP(),
+        "f88e29b1": tb.UCB(),
+        "663bfb93": tb.UCB(tb.schedules.srinivas()),
+        "e76311fe": tb.Thompson(),
+        "dcbf6a1b": tb.Random(),
+    }
+    assert [fingerprint(value)[:8] for value in released.values()] == list(released)
