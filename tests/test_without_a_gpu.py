@@ -242,6 +242,25 @@ def test_shards_sized_for_a_cap_stay_under_it(twins, monkeypatch):
     assert 0.2 < (gpu.peak - before) / 2**23 < memory.USABLE
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        tb.envs.GPSample,
+        tb.envs.Drifting,
+        lambda box: tb.envs.Contextual(near, box, tb.Box([0], [1])),
+    ],
+    ids=["draws", "drift", "contexts"],
+)
+def test_the_estimate_covers_what_an_environment_holds(make, monkeypatch, no_collection):
+    monkeypatch.setattr(chunks, "CUDA_BYTES", 2**14)
+    monkeypatch.setattr("torchbandit.envs.moving.OPTIMA_AT_ONCE", 1)
+    job = Job(make(tb.Box([0] * 8, [1] * 8)), tb.Random(), tb.GP(), Settings(2, recommend=False))
+    with simulated_cuda("counted") as gpu:
+        before = gpu.live
+        play(job, range(8), CUDA)
+    assert 0.4 < (gpu.peak - before) / 8 / memory.working_bytes(job) < 1
+
+
 def test_a_shard_that_runs_out_of_memory_is_halved(no_collection):
     env = tb.envs.Hartmann6(noise=0.1)
     job = Job(env, tb.Random(), tb.GP(), Settings(10, recommend=False))

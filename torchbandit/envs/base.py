@@ -79,6 +79,10 @@ class Env:
         """One problem for each key of the stream. Here they differ in their noise alone."""
         return Problems(self, stream)
 
+    def working_numbers(self) -> int:
+        """How many float64 numbers a problem holds at its peak, besides a few for each arm."""
+        return 0
+
 
 class Adapted:
     """Calls a user's function with the first of `FORMS` that it accepts, and keeps to that one."""

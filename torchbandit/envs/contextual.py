@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchbandit.envs.base import Adapted, Env, Play, Problems
-from torchbandit.envs.moving import Moving
+from torchbandit.envs.moving import POINTS_A_FEATURE, Moving
 from torchbandit.ops.chunks import in_chunks
 from torchbandit.score import Points, Score, Values
 from torchbandit.spaces.arms import Arms
@@ -58,6 +58,9 @@ class Contextual(Env):
 
     def draw(self, stream: Stream) -> Problems:
         return _InContext(self, stream)
+
+    def working_numbers(self) -> int:
+        return 5 * POINTS_A_FEATURE * self.space.dimension**2 if self.optimum_is_estimate else 0
 
     def __repr__(self) -> str:
         return f"Contextual({self.space}, contexts={self.context_space}, noise={self.noise})"

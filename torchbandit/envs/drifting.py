@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchbandit.envs.base import Play, Problems
 from torchbandit.envs.gp_sample import GPSample, WaveDraw
-from torchbandit.envs.moving import Moving
+from torchbandit.envs.moving import POINTS_A_FEATURE, Moving
 from torchbandit.gp.draws import MOST_JOINT_POINTS, prior_waves
 from torchbandit.gp.kernels import Stationary
 from torchbandit.gp.model import GP
@@ -54,6 +54,10 @@ class Drifting(GPSample):
         if not isinstance(kernel, Stationary):
             raise ValueError("Drifting on a Box needs an RBF or Matérn kernel; others work on Arms")
         return _OnBox(self, stream, kernel)
+
+    def working_numbers(self) -> int:
+        d = self.space.dimension
+        return WAVES * (5 * d + 8) + POINTS_A_FEATURE * d**2 if self.space.grid is None else 0
 
     def __repr__(self) -> str:
         return f"Drifting({self.space}, noise={self.noise}, rate={self.rate})"

@@ -80,6 +80,9 @@ class GPSample(Env):
             means = torch.cat([weights @ kernel(anchors, part)[0] for part in parts], 1)
         return _Tabulated(self, stream, means)
 
+    def working_numbers(self) -> int:
+        return WAVES * (5 * self.space.dimension + 8) if self.space.grid is None else 0
+
     def __repr__(self) -> str:
         return f"GPSample({self.space}, noise={self.noise})"
 

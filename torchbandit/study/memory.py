@@ -98,7 +98,7 @@ def working_bytes(job: Job) -> int:
         )
 
     # Counts of float64 numbers. The factors are how many such tensors are alive at once.
-    numbers = 2 * settings.rounds + 8 * arms
+    numbers = 2 * settings.rounds + 8 * arms + job.env.working_numbers()
     if not job.policy.uses_model:
         numbers += 3 * settings.rounds * columns
     if job.policy.uses_model or settings.recommend:
