@@ -8,6 +8,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import gpytorch
 import psutil
@@ -139,6 +140,28 @@ def million(options):
     )
 
 
+def host(options):
+    """The million's work on the host: results of its size, from random play on the CPU."""
+    env = tb.Env(lambda x: x.sum(-1), tb.Box([0] * 6, [1] * 6), noise=0.1, optimum=6)
+    problems = options.problems or 1_000_000
+    run = partial(tb.simulate, env, tb.Random(), device="cpu", shard_size=8192, recommend=False)
+
+    def step(name, function):
+        start = time.process_time()
+        result = function()
+        seconds, peak = time.process_time() - start, peak_resident() / 2**30
+        print(f"{name}: {seconds:.1f} CPU seconds, peak so far {peak:.1f} GiB", flush=True)
+        return result
+
+    step("to_frame of a tenth", run(problems // 10).to_frame)
+    with tempfile.TemporaryDirectory() as folder:
+        step("playing, gathering and saving", partial(run, problems, out=folder))
+        size = sum(path.stat().st_size for path in Path(folder).rglob("*.parquet"))
+        study = step(f"load_study of {size / 2**30:.1f} GiB", partial(tb.load_study, folder))
+    step("summary", study.summary)
+    step("plot", study.plot)
+
+
 def forms():
     """A job for each form of posterior and of draw."""
     kernels = gpytorch.kernels
@@ -199,7 +222,7 @@ def estimates(options):
         print(f"{name:24} {each / 1e3:8,.0f} kB a problem estimated, {peak / each:.2f} of it used")
 
 
-PARTS = {part.__name__: part for part in (workers, overhead, flat, million, estimates)}
+PARTS = {part.__name__: part for part in (workers, overhead, flat, million, host, estimates)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
