@@ -80,16 +80,6 @@ def test_waves(rand, m, count, d):
     assert_close(*both(waves.superpose, x.float(), state, False), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize(("m", "d"), [(1, 1), (23, 6), (3, 100)])
-def test_climb(rand, m, d):
-    x, last_x, metric = rand(3, m, d), rand(3, m, d), rand(3, 1, d)
-    last_x[0, 0] = x[0, 0]
-    terrain = climb.Terrain(0 * rand(d), rand(d), metric)
-    gradients = rand(2, 3, m, d) - 0.5
-    arguments = x, gradients[0], last_x, gradients[1], rand(3, m, 1), 1 / metric.mT, terrain
-    assert_close(*both(climb.climb, *arguments), rtol=1e-10, atol=1e-12)
-
-
 @pytest.mark.parametrize(("problems", "count", "rank"), [(1, 1, 1), (35, 131, 18), (3, 50, 40)])
 def test_low_rank_round(rand, problems, count, rank):
     variance, weights, basis = rand(problems, count), rand(problems, rank) - 0.5, rand(rank, count)
@@ -106,9 +96,9 @@ def test_low_rank_round(rand, problems, count, rank):
 @pytest.mark.parametrize(("n", "m", "d"), [(1, 1, 1), (19, 17, 5)])
 def test_whole_ascent(rand, profile, n, m, d):
     _, state = expansion(rand, 2, n, d, profile)
-    metric = 0.3 * rand(2, 1, d)
-    metric[0, 0, 0] = 0
-    terrain = climb.Terrain(0 * rand(d), 0.9 + 0.1 * rand(d), metric)
+    reach = 0.3 * rand(2, 1, d)
+    reach[0, 0, 0] = 0
+    terrain = climb.Terrain(0 * rand(d), 0.9 + 0.1 * rand(d), reach)
     for alpha in (1.5, rand(2, 1)):
         arguments = 0.9 * rand(2, m, d), state, profile, alpha, terrain, 4
         assert_close(*both(moments.ascend_bound, *arguments), rtol=1e-7, atol=1e-7)

@@ -46,7 +46,14 @@ class Score:
 
     def ascend(self, x: Points, terrain: Terrain, steps: int) -> tuple[Points, Values]:
         """The best point that gradient ascent meets from each start, and its score."""
-        return ascend(self.with_gradient, x, terrain, steps)
+
+        def surface(move: Points, gradient: bool) -> tuple[Values, Points | None]:
+            if not gradient:
+                return self.screen(terrain.moved(x, move)), None
+            values, slopes = self.with_gradient(terrain.moved(x, move))
+            return values, slopes * terrain.reach
+
+        return ascend(surface, x, terrain, steps)
 
     def best_arm(self, arms: Float[Tensor, "B M d"]) -> Int[Tensor, " B"]:
         return self(arms).nan_to_num(-torch.inf).argmax(1)

@@ -1,78 +1,66 @@
-"""Projected Barzilai-Borwein ascent from many starts, each with its own step size."""
+"""Projected gradient ascent from many starts, each with its own step size."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.linalg import vector_norm
 
-from torchbandit.ops.dispatch import has_twin
 from torchbandit.tensors import take
 
 # The first move has a set length, in units of reach, so that the score's units do not matter.
-FIRST_MOVE = 0.2
+FIRST_MOVE = 0.3
 # The most that a step size grows at once. Where the score is nearly linear it would be unbounded.
 GROWTH = 4
+# Moves may pass a bound by this share, so that rounding leaves no point just short of it.
+OVERSHOOT = 1e-14
+
+# The values at some moves from the starts and, if asked for, their gradient by the moves.
+Surface = Callable[[Float[Tensor, "B m d"], bool], tuple[Float[Tensor, "B m *one"], Any]]
 
 
 class Terrain(NamedTuple):
-    """Bounds, and the squared length that counts as one unit in each direction (0 holds it)."""
+    """Bounds, and the length that counts as one unit of a move in each direction (0 holds it)."""
 
     lower: Float[Tensor, " d"]
     upper: Float[Tensor, " d"]
-    metric: Float[Tensor, "B 1 d"]
+    reach: Float[Tensor, "B 1 d"]
 
     @staticmethod
     def of(upper: Float[Tensor, " d"], reach: Float[Tensor, "B 1 d"]) -> "Terrain":
-        """From 0 to `upper`, with moves measured in `reach`."""
-        return Terrain(torch.zeros_like(upper), upper, reach * reach)
+        return Terrain(torch.zeros_like(upper), upper, reach)
+
+    def moved(self, x: Float[Tensor, "B m d"], move: Tensor) -> Float[Tensor, "B m d"]:
+        return torch.addcmul(x, move, self.reach).clamp_(self.lower, self.upper)
 
 
 def ascend(
-    evaluate: Callable[[Tensor], tuple[Tensor, Tensor]],
-    x: Float[Tensor, "B m d"],
-    terrain: Terrain,
-    steps: int,
+    surface: Surface, x: Float[Tensor, "B m d"], terrain: Terrain, steps: int
 ) -> tuple[Float[Tensor, "B m d"], Float[Tensor, "B m"]]:
-    """The best point that each start meets in `steps` calls of `evaluate`, and its value.
+    """The best point that each start meets in `steps` calls of `surface`, and its value.
 
-    A step may go downhill, which is what lets this method cross narrow ridges quickly.
+    A step size is the last move's length over the change that it made in the gradient, which is the
+    geometric mean of Barzilai and Borwein's two. A step may go downhill, and that is what lets this
+    method cross narrow ridges quickly.
     """
-    value, gradient = evaluate(x)
-    points, values = [x], [value]
-    inverse = terrain.metric.clamp_min(1e-100).reciprocal_().mT
-    direction = gradient * terrain.metric
-    step = (direction * gradient).sum(-1, keepdim=True).clamp_min_(1e-200).rsqrt_().mul_(FIRST_MOVE)
-    x = torch.addcmul(x, direction, step).clamp_(terrain.lower, terrain.upper)
-    while True:
+    unit = terrain.reach.clamp_min(1e-100).mul_(1 - OVERSHOOT)
+    least, most = (terrain.lower - x).div_(unit), (terrain.upper - x).div_(unit)
+    moves = [torch.zeros_like(x)]
+    value, gradient = surface(moves[0], True)
+    values = [value]
+    step = FIRST_MOVE / vector_norm(gradient, 2, -1, True).clamp_min_(1e-100)
+    for left in range(steps - 2, -1, -1):
+        moves.append(torch.addcmul(moves[-1], gradient, step).clamp_(least, most))
         last_gradient = gradient
-        value, gradient = evaluate(x)
-        points.append(x)
+        value, gradient = surface(moves[-1], left > 0)
         values.append(value)
-        if len(points) >= steps:
-            break
-        x, step = climb(x, gradient, points[-2], last_gradient, step, inverse, terrain)
-    best, when = torch.stack(values, 2).nan_to_num_(-torch.inf).view(-1, len(values)).max(1)
-    reached = take(torch.stack(points, 2).flatten(0, 1), when.unsqueeze(1))
-    return reached.view(x.shape), best.view(x.shape[:2])
-
-
-@has_twin
-def climb(
-    x: Float[Tensor, "B m d"],
-    gradient: Float[Tensor, "B m d"],
-    last_x: Float[Tensor, "B m d"],
-    last_gradient: Float[Tensor, "B m d"],
-    step: Float[Tensor, "B m 1"],
-    inverse_metric: Float[Tensor, "B d 1"],
-    terrain: Terrain,
-) -> tuple[Float[Tensor, "B m d"], Float[Tensor, "B m 1"]]:
-    """The next point and its step size, which is the inverse curvature along the last move."""
-    move = x - last_x
-    bend = (last_gradient - gradient).mul_(move).sum(-1, keepdim=True).abs_()
-    length = torch.bmm(move.mul_(move), inverse_metric)
-    # fmin passes over the 0/0 of a start that has stopped.
-    step = torch.fmin(length.div_(bend), torch.add(step, step, alpha=GROWTH - 1))
-    moved = torch.addcmul(x, gradient * terrain.metric, step)
-    return moved.clamp_(terrain.lower, terrain.upper), step
+        if left:
+            length = vector_norm(moves[-1] - moves[-2], 2, -1, True)
+            change = vector_norm(gradient - last_gradient, 2, -1, True)
+            # fmin passes over the 0/0 of a start that has stopped.
+            step = torch.fmin(length.div_(change), torch.add(step, step, alpha=GROWTH - 1))
+    best, when = torch.stack(values, 2).nan_to_num_(-torch.inf).view(-1, steps).max(1, True)
+    move = take(torch.stack(moves, 2).flatten(0, 1), when)
+    return terrain.moved(x, move.view(x.shape)), best.view(x.shape[:2])

@@ -1,6 +1,7 @@
 """Posterior mean and standard deviation for a stationary kernel, and gradients of their sums."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from torchbandit.ops.profiles import Profile, evaluate, quick_distance
 
 # Variances below this share of the prior's are rounding error.
 LEAST_VARIANCE = 1e-16
+# From here a product is a third quicker with the points along its rows, which fill BLAS's tiles.
+MANY_POINTS = 64
 
 
 class Expansion(NamedTuple):
@@ -50,10 +53,10 @@ def moments(
     def run(x: Tensor, *own: Tensor) -> list[Tensor]:
         weight = own[0].unsqueeze(-1) if isinstance(alpha, Tensor) else alpha
         chunk = Expansion(*own[isinstance(alpha, Tensor) :])
-        mean, slack, _, slopes = _Evaluator(chunk, profile, weight)(x, gradient)
+        mean, spread, slopes = _Evaluator(chunk, profile, weight)(x, gradient)
         results = [mean.squeeze(-1).add_(chunk.level)]
-        if slack is not None:
-            results.append(slack.squeeze(-1).sqrt_().mul_(chunk.outputscale))
+        if spread is not None:
+            results.append(spread.squeeze(-1).mul_(chunk.outputscale))
         return results if slopes is None else [*results, slopes]
 
     queries = (x, alpha) if isinstance(alpha, Tensor) else (x,)
@@ -71,22 +74,18 @@ def ascend_bound(
 ) -> Sequence[Tensor]:
     """`ascend` on mean + alpha · std."""
 
-    def run(x: Tensor, metric: Tensor, *own: Tensor) -> list[Tensor]:
+    def run(x: Tensor, reach: Tensor, *own: Tensor) -> list[Tensor]:
         weight = own[0].unsqueeze(-1) if isinstance(alpha, Tensor) else alpha
-        chunk = Expansion(*own[isinstance(alpha, Tensor) :])
-        evaluator = _Evaluator(chunk, profile, weight)
-
-        def bound(x: Tensor) -> tuple[Tensor, Tensor]:
-            mean, slack, boldness, slopes = evaluator(x, True)
-            return mean.addcmul_(slack, boldness), slopes
-
+        offset, scale, *rest = own[isinstance(alpha, Tensor) :]
         # Even without gradients, autograd's bookkeeping costs a tenth of each small operation.
         with torch.inference_mode():
-            reached, values = ascend(bound, x, terrain._replace(metric=metric), steps)
-        return [reached.clone(), values + chunk.level]
+            by_moves = Expansion(torch.addcmul(offset, x, scale), scale * reach, *rest)
+            bound = _Evaluator(by_moves, profile, weight).bound
+            reached, values = ascend(bound, x, terrain._replace(reach=reach), steps)
+        return [reached.clone(), values + by_moves.level]
 
     weights = [alpha] if isinstance(alpha, Tensor) else []
-    return in_chunks(run, (x,), (terrain.metric, *weights, *expansion), expansion.points.shape[1])
+    return in_chunks(run, (x,), (terrain.reach, *weights, *expansion), expansion.points.shape[1])
 
 
 class _Evaluator:
@@ -95,37 +94,50 @@ class _Evaluator:
     def __init__(
         self, expansion: Expansion, profile: Profile, alpha: float | Tensor | None
     ) -> None:
-        self.expansion, self.profile, self.unit = expansion, profile, profile.slope_unit
-        self.has_std, self.bend = alpha is not None, expansion.curvature.mT
+        self.expansion, self.profile, self.alpha = expansion, profile, alpha
+        self.unit = profile.slope_unit
+        self.bend, self.column = expansion.curvature.mT, expansion.coefficients.mT
         if alpha is not None:
-            outputscale = expansion.outputscale.unsqueeze(-1)
-            self.inverse_scale, self.weight = outputscale.reciprocal(), outputscale * alpha
+            self.outputscale = expansion.outputscale.unsqueeze(-1)
+            self.inverse_scale = self.outputscale.reciprocal()
             self.least = self.inverse_scale * LEAST_VARIANCE
             self.transposed = expansion.whitener.mT
 
-    def __call__(self, x: Tensor, gradient: bool) -> tuple[Tensor, Any, Any, Any]:
-        """The mean less its level; slack = (std / outputscale)²; boldness = alpha · std / slack;
-        and the gradient. The first three are `[B, m, 1]`.
-        """
+    @cached_property
+    def weight(self) -> Float[Tensor, "B #m 1"]:
+        assert self.alpha is not None
+        return self.outputscale * self.alpha
+
+    def bound(self, x: Tensor, gradient: bool) -> tuple[Tensor, Any]:
+        """mean + alpha · std less the level, and if asked, its gradient."""
+        mean, spread, slopes = self(x, gradient)
+        return mean.addcmul_(spread, self.weight), slopes
+
+    def __call__(self, x: Tensor, gradient: bool) -> tuple[Tensor, Any, Any]:
+        """The mean less its level and std / outputscale, each `[B, m, 1]`, and the gradient."""
         offset, scale, points, _, curvature, coefficients, _, whitener = self.expansion
         query = torch.addcmul(offset, x, scale)
         correlation, slope = evaluate(self.profile, quick_distance(query, points, self.profile))
-        mean = (correlation * coefficients).sum(-1, True).baddbmm_(query * query, self.bend)
-        slack = boldness = None
-        if self.has_std:
-            whitened = torch.bmm(correlation, self.transposed)
-            norm = torch.linalg.vector_norm(whitened, dim=-1, keepdim=True)
-            slack = torch.addcmul(self.inverse_scale, norm, norm, value=-1).clamp_min_(self.least)
+        mean = torch.bmm(correlation, self.column).baddbmm_(query * query, self.bend)
+        spread = None
+        if self.alpha is not None:
+            if gradient or x.shape[1] < MANY_POINTS:
+                whitened = torch.bmm(correlation, self.transposed)
+                norm = torch.linalg.vector_norm(whitened, 2, -1, True)
+                slack = torch.addcmul(self.inverse_scale, norm, norm, value=-1)
+            else:
+                squares = torch.bmm(whitener, correlation.mT).square_()
+                slack = self.inverse_scale - squares.sum(1).unsqueeze(2)
+            spread = slack.clamp_min_(self.least).sqrt_()
         if not gradient:
-            return mean, slack, None, None
+            return mean, spread, None
 
         # How much each correlation adds to the sum, then the chain rule through |q - point|².
-        if slack is None:
+        if spread is None:
             weights = slope * coefficients
         else:
-            boldness = slack.rsqrt().mul_(self.weight)
-            weights = torch.baddbmm(coefficients, whitened.mul_(boldness), whitener, alpha=-1)
-            weights *= slope
+            whitened *= self.weight / spread
+            weights = torch.baddbmm(coefficients, whitened, whitener, alpha=-1).mul_(slope)
         bent = torch.add(curvature, weights.sum(-1, True), alpha=self.unit).mul_(query)
         slopes = bent.baddbmm_(weights, points, beta=2, alpha=-2 * self.unit).mul_(scale)
-        return mean, slack, boldness, slopes
+        return mean, spread, slopes

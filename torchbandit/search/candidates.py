@@ -11,7 +11,7 @@ from torchbandit.spaces.base import Domain
 from torchbandit.streams import Stream
 from torchbandit.tensors import CPU, DOUBLE
 
-GROUPS = 12
+GROUPS = 8
 # Some surround the best observed action, at these radii in lengthscales.
 LOCAL_RADII = (0.02, 0.4, 1.2)
 # The others cover a larger cube and are clamped, since upper bounds often peak on a face.

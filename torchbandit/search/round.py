@@ -111,7 +111,7 @@ class Round:
 
     def _climb(self, score: Score) -> Actions:
         features = self.space.encoding.features
-        grouped = self._scatter(16 if features <= 12 else 32)
+        grouped = self._scatter(20 if features <= 12 else 48)
         candidates = grouped.flatten(1, 2)
         if isinstance(self.space, Space) or self.barred is not None:
             candidates = self._snap(candidates.double())

@@ -15,7 +15,6 @@ from torchbandit.ops import moments as reference
 from torchbandit.ops.climb import Terrain
 from torchbandit.ops.moments import Expansion
 from torchbandit.ops.profiles import Profile
-from torchbandit.ops.triton.climb import advance, next_step
 from torchbandit.ops.triton.profiles import evaluate
 from torchbandit.ops.triton.tiles import (
     block,
@@ -30,6 +29,7 @@ from torchbandit.ops.triton.tiles import (
 
 LEAST_VARIANCE = tl.constexpr(reference.LEAST_VARIANCE)
 FIRST_MOVE = tl.constexpr(climb.FIRST_MOVE)
+GROWTH = tl.constexpr(climb.GROWTH)
 MOST_FEATURES = 128
 # Past this many observations cuBLAS is quicker than a program's lone walk, unless they are many.
 MOST_SERIAL_ROWS = 256
@@ -168,7 +168,7 @@ def _moments(
 
 @triton.jit(do_not_specialize=[*SIZES, "steps"])
 def _ascend_bound(
-    x, alpha, lower, upper, metric, best_x, best_out, trail, scratch, m, alpha_stride, steps,
+    x, alpha, lower, upper, reach, best_x, best_out, trail, scratch, m, alpha_stride, steps,
     offset, scale, points, level, curvature, coefficients, outputscale, whitener,
     n, d, problem_stride, row_stride,
     PROFILE: tl.constexpr, SLOPE_UNIT: tl.constexpr, FEATURES: tl.constexpr,
@@ -195,24 +195,23 @@ def _ascend_bound(
         point, value = block(current, here, m, features, d, d), mean + weight * std
         store_block(best_x, tl.where(value > best, here, m), m, features, d, point)
         best = tl.where(value > best, value, best)
-        unit = line(metric + problem * d, features, d)
+        unit = line(reach + problem * d, features, d)
+        gradient *= unit
         if count == 0:
-            slope = tl.sum(gradient * gradient * unit, 1)
-            slope = tl.maximum(slope, tl.full([1], 1e-200, tl.float64))
+            slope = tl.maximum(tl.sum(gradient * gradient, 1), tl.full([1], 1e-200, tl.float64))
             step = tl.full([1], FIRST_MOVE, tl.float64) / tl.sqrt(slope)
         else:
-            step = next_step(
-                point - block(last_x, here, m, features, d, d),
-                gradient - block(last_gradient, here, m, features, d, d),
-                1 / tl.maximum(unit, number(1e-100, unit)),
-                step,
-            )
+            move = point - block(last_x, here, m, features, d, d)
+            move /= tl.maximum(unit, number(1e-100, unit))
+            change = gradient - block(last_gradient, here, m, features, d, d)
+            length, bend = tl.sqrt(tl.sum(move * move, 1)), tl.sqrt(tl.sum(change * change, 1))
+            step *= GROWTH
+            step = tl.where(length < step * bend, length / tl.where(bend > 0, bend, 1.0), step)
         tl.debug_barrier()
         store_block(last_x, here, m, features, d, point)
         store_block(last_gradient, here, m, features, d, gradient)
-        store_block(
-            current, here, m, features, d, advance(point, gradient * unit, step, lower, upper, d)
-        )
+        point = tl.maximum(point + gradient * unit * step[:, None], line(lower, features, d))
+        store_block(current, here, m, features, d, tl.minimum(point, line(upper, features, d)))
     tl.store(best_out + problem * m + here, best, here < m)
 
 
