@@ -29,7 +29,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchbandit.ops import arms, climb, dispatch, hashing, moments, profiles, waves
+from torchbandit.ops import arms, dispatch, factor, hashing, moments, profiles, waves
 
 CUDA, TOTAL = torch.device("cuda", 0), 80 * 2**30
 LIBRARIES = (__file__, "<", *map(sysconfig.get_path, ("stdlib", "purelib")))
@@ -318,7 +318,7 @@ def simulated_cuda(twins="references"):
             os.environ["TRITON_INTERPRET"] = "1"
             interpreter = import_module("triton.runtime.interpreter")
             wrap(interpreter.InterpretedFunction, "run", _run_kernel)
-            for module in (arms, climb, hashing, moments, profiles, waves):
+            for module in (arms, factor, hashing, moments, profiles, waves):
                 fused = import_module(module.__name__.replace(".ops.", ".ops.triton."))
                 for name, value in vars(module).items():
                     if hasattr(value, "__wrapped__") and name in vars(fused):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from torchbandit.ops import arms, climb, hashing, moments, profiles, waves
+from torchbandit.ops import arms, climb, factor, hashing, moments, profiles, waves
 from torchbandit.ops.profiles import Profile
 
 pytest.importorskip("triton")
@@ -78,6 +78,17 @@ def test_waves(rand, m, count, d):
     x = rand(2, m, d)
     assert_close(*both(waves.superpose, x, state, True), rtol=1e-10, atol=1e-11)
     assert_close(*both(waves.superpose, x.float(), state, False), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("n", [1, 8, 37, 127])
+def test_next_row_of_the_factor(rand, n):
+    _, state = expansion(rand, 3, n, 4, Profile.MATERN52)
+    new = state.points[:, :1] + 0.1 * rand(3, 1, 4)
+    points = torch.cat([state.points, new], 1)
+    covariances = profiles.correlation.__wrapped__(new, points, Profile.MATERN52)[:, 0]
+    noise = torch.tensor([[0.0], [0.3], [1e100]], dtype=torch.float64, device=DEVICE)
+    arguments = covariances * state.outputscale, noise, state.whitener
+    assert_close(*both(factor.next_row, *arguments), rtol=1e-10, atol=1e-12)
 
 
 @pytest.mark.parametrize(("problems", "count", "rank"), [(1, 1, 1), (35, 131, 18), (3, 50, 40)])

@@ -66,7 +66,7 @@ def test_a_policy_of_ones_own_needs_only_a_score(device):
             return lambda x: -(x - 0.25).square().sum(-1) + 0 * posterior(x).mean
 
     bandit, _ = known_bandit(0, 3, Near(), device=device)
-    np.testing.assert_allclose(bandit.ask().x.cpu(), 0.25, atol=1e-4)
+    np.testing.assert_allclose(bandit.ask().x.cpu(), 0.25, atol=1e-6)
 
 
 @pytest.mark.parametrize("bad", [-1, math.nan, "2"])

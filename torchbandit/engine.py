@@ -141,7 +141,10 @@ class Engine:
         """The action with the highest posterior mean."""
         stream = self.stream.child("best")
         round = Round(self.rounds + 1, self.space, stream, posterior, self.failures)
-        return round.recommend(Bound(posterior, 0.0))
+        mean = Bound(posterior, 0.0)
+        # No later round will finish this climb.
+        mean.patience = 3
+        return round.recommend(mean)
 
     def rows(self, actions: Actions, contexts: Tensor | None) -> Observations:
         """Actions `[B, n]` that were just chosen, or are about to be observed, as rows."""
@@ -186,8 +189,8 @@ class Engine:
                     self._record_failures(rows, rows.present & ~usable)
                 rows = rows.keeping(usable)
         self.waiting = [*self.waiting, rows]
-        if len(self.waiting) > MOST_WAITING:
-            self.waiting = [Observations.joined(self.waiting)]
+        if len(self.waiting) > MOST_WAITING and self.waiting[-MOST_WAITING].n < MOST_WAITING:
+            self.waiting[-MOST_WAITING:] = [Observations.joined(self.waiting[-MOST_WAITING:])]
         # These only schedule refits, and in a huge batch they cost as much as a fixed round.
         if self.prior.learns:
             self.waiting_counts = self.waiting_counts + added

@@ -19,6 +19,9 @@ class Score:
     the same numbers.
     """
 
+    # Multiplies the steps of an ascent. They are sized for a score that varies as the kernel does.
+    patience = 2
+
     def __init__(self, function: Callable[[Points], Values]) -> None:
         self._function = function
 

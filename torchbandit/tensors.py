@@ -18,12 +18,17 @@ DOUBLE = torch.float64
 
 
 def as_double(values: Any, name: str, device: torch.device | None = None) -> Tensor:
-    """Numbers, nested lists, arrays or tensors as a float64 tensor; gradients pass through."""
+    """Numbers, nested lists, arrays or tensors as a float64 tensor; gradients pass through.
+
+    A masked entry becomes NaN.
+    """
     if isinstance(values, list | tuple) and any(isinstance(item, Tensor) for item in values):
         items = [as_double(item, name, device or CPU) for item in values]
         if len({item.shape for item in items}) > 1:
             raise ValueError(f"{name} has rows of different shapes")
         return torch.stack(items)
+    if isinstance(values, np.ma.MaskedArray):
+        values = values.astype(np.float64).filled(np.nan)
     if not isinstance(values, Tensor):
         try:
             values = torch.from_numpy(np.array(values, dtype=np.float64))

@@ -1,32 +1,24 @@
 """Decides, as observations arrive, when to extend the posterior and when to refit it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 from torch import Tensor
 
-from torchbandit.gp.fit import (
-    FULL,
-    SCOUTING,
-    WARM,
-    optimise,
-    scout,
-    second_opinion,
-    with_replicate_noise,
-)
+from torchbandit.gp.counts import Counts, Flags, Numbers
+from torchbandit.gp.fit import second_opinion
 from torchbandit.gp.kernels import Frame
 from torchbandit.gp.low_rank import Basis, LowRankPosterior, find_basis
-from torchbandit.gp.newton import NewtonPlan, newton_step, plan_newton
+from torchbandit.gp.newton import NewtonPlan, plan_newton
 from torchbandit.gp.observations import Observations
 from torchbandit.gp.posterior import Posterior
 from torchbandit.gp.prior import Hyperparameters, Prior
-from torchbandit.gp.scaling import Targets, standardise, targets_of
+from torchbandit.gp.refit import Mask, converged, is_quiet, stepped
+from torchbandit.gp.scaling import Targets, standardise
 from torchbandit.spaces.base import Actions
-
-Counts = Int[np.ndarray, " B"]
-Flags = Bool[np.ndarray, " B"]
 
 # The factor of this many distinct observations takes 3 GiB.
 MOST_ROWS = 20_000
@@ -36,31 +28,18 @@ MOST_APPENDED = 8
 FIRST_MERGE = 128
 # An observation leaves when forgetting has cut its share of the present variance to this.
 NEGLIGIBLE = 0.01
-# The warp is on while the noise variance of a standardised reward is under this.
-QUIET = 0.1
-# A full fit also turns it off if that gains this many nats an observation.
-PLAIN_EVIDENCE = 0.25
-SCOUTED_ROWS = 400
 
 
-@dataclass(frozen=True)
-class Belief:
-    """A posterior, with the host-side counts that schedule its upkeep.
+class Belief(NamedTuple):
+    """A posterior, with what schedules its upkeep.
 
     The posterior is a pure function of its hyperparameters, its rows and these counts, which makes
     resuming exact. The first `factored` rows went through Cholesky, and the rest were appended.
     """
 
     posterior: Posterior
+    counts: Counts
     factored: int
-    # For each problem: the trials told so far, failed ones too, and those told at its last fit.
-    seen: Counts
-    fitted: Counts
-    # Its rows after merging, and how many of those came since that fit.
-    distinct: Counts
-    fresh: Counts
-    # Whether its last full fit found the rewards far smoother without the warp.
-    plain: Flags
     plan: NewtonPlan | None
     basis: Basis | None
 
@@ -68,29 +47,28 @@ class Belief:
     def initial(prior: Prior) -> "Belief":
         hyper = prior.initial()
         rows = Observations.of(Actions(hyper.frame.centre), weight=0.0)
-        none = np.zeros(prior.problems, dtype=np.int64)
         plan, basis = plan_newton(prior) if prior.learns else None, find_basis(prior)
-        return Belief(
-            _condition(prior, hyper, rows, basis), 0, none, none, none, none, none > 0, plan, basis
-        )
+        posterior = _condition(prior, hyper, rows, basis)
+        return Belief(posterior, Counts.initial(prior.problems), 0, plan, basis)
 
-    def restored(self, hyper: Hyperparameters, rows: Observations, factored: int) -> "Belief":
+    def restored(
+        self, hyper: Hyperparameters, rows: Observations, counts: Counts, factored: int
+    ) -> "Belief":
         first, later = rows[: factored or 1], rows[factored or 1 :]
-        fresh = np.maximum(self.fresh - later.present.sum(1).numpy(force=True), 0)
-        posterior = replace(self, fresh=fresh)._rebuilt(hyper, first).posterior
-        return replace(
-            self, posterior=posterior.extended(later) if later.n else posterior, factored=factored
-        )
+        fresh = np.maximum(counts.fresh - later.present.sum(1).numpy(force=True), 0)
+        posterior = self._rebuilt(hyper, first, counts._replace(fresh=fresh)).posterior
+        posterior = posterior.extended(later) if later.n else posterior
+        return self._replace(posterior=posterior, counts=counts, factored=factored)
 
-    def updated(self, new: Observations, told: Counts, succeeded: Counts) -> "Belief":
-        """After `new`, which holds this many of each problem's trials.
-
-        Failed trials advance the schedule too, so that a failure changes nothing for the others.
-        """
+    def updated(self, new: Observations, told: Numbers, succeeded: Numbers) -> "Belief":
+        """After `new`, which holds this many of each problem's trials."""
         if not self.posterior.prior.learns:
             return self._fixed(new)
-        seen, distinct, fresh = self.seen + told, self.distinct + told, self.fresh + succeeded
-        return replace(self, seen=seen, distinct=distinct, fresh=fresh)._learned(new)
+        counts = self.counts.after(told, succeeded)
+        due, appendable = counts.due, self.factored > 0 and new.n <= MOST_APPENDED
+        if appendable and not due.any():
+            return Belief(self.posterior.extended(new), counts, *self[2:])
+        return self._refitted(new, counts, due, appendable)
 
     def _fixed(self, new: Observations) -> "Belief":
         posterior = self.posterior
@@ -99,128 +77,50 @@ class Belief:
         appendable = self.factored and new.n <= MOST_APPENDED
         changes_form = self.basis is not None and new.any_known and not posterior.rows.any_known
         if appendable and not changes_form and appended < max(patience, self.factored // 4):
-            return replace(self, posterior=posterior.extended(new))
+            return self._replace(posterior=posterior.extended(new))
         rows = self._tidied(self._joined(new), None)
-        return self._rebuilt(self._reframed(posterior.hyper, rows, None), rows)
+        return self._rebuilt(self._reframed(posterior.hyper, rows, None), rows, self.counts)
 
-    def _learned(self, new: Observations) -> "Belief":
-        """A problem refits when its rows have grown by about an eighth, by its own counts alone."""
-        posterior, prior = self.posterior, self.posterior.prior
-        # Replicates add no rows, yet they too make each further reading matter less.
-        size = np.maximum(self.distinct, np.minimum(self.seen // 8, 64))
-        # A power of two, so that problems of different sizes mostly refit in the same rounds.
-        interval = np.left_shift(1, np.frexp(size // 16)[1])
-        due = self.seen // interval != self.fitted // interval
-        appendable = self.factored and new.n <= MOST_APPENDED
-        if appendable and not due.any():
-            return replace(self, posterior=posterior.extended(new))
-
-        told = posterior.rows.appended(new) if appendable else self._joined(new)
-        rows, distinct = told, self.distinct
-        merging = due & (prior.space.size is not None or prior.forgets or distinct >= FIRST_MERGE)
-        if merging.any() or rows.n > 2 * distinct.max():
+    def _refitted(
+        self, new: Observations, counts: Counts, due: Flags, appendable: bool
+    ) -> "Belief":
+        """The problems that are not `due` keep their model."""
+        old, prior, jumped = self.posterior, self.posterior.prior, due & counts.jumped
+        rows = told = old.rows.appended(new) if appendable else self._joined(new)
+        repeats = prior.space.size is not None or prior.forgets or counts.distinct >= FIRST_MERGE
+        if (merging := due & repeats).any() or rows.n > 2 * counts.distinct.max():
             rows = self._tidied(rows, self._mask(merging))
-            distinct = np.where(merging, rows.present.sum(1).numpy(force=True), distinct)
-        hyper, plain = self._reframed(posterior.hyper, rows, self._mask(due)), self.plain
+            left = rows.present.sum(1).numpy(force=True)
+            counts = counts._replace(distinct=np.where(merging, left, counts.distinct))
+        hyper, plain = self._reframed(old.hyper, rows, due), counts.plain
         if prior.model.warp:
-            warped = self._is_quiet(hyper, rows).where(self._mask(due & ~plain), hyper.warped)
+            warped = is_quiet(hyper, rows).where(self._mask(due & ~plain), hyper.warped)
             hyper = replace(hyper, warped=warped)
         targets = standardise(rows, hyper.warped)
 
-        jumped = self.seen - self.fitted > np.maximum(distinct // 4, np.minimum(interval, 8)) + 4
-        jumped = due & (jumped | (plain & self._doubled))
         if (stepping := due & ~jumped).any():
-            hyper = self._stepped(hyper, rows, targets, told if appendable else None, stepping)
+            unmerged = told if appendable else None
+            hyper = stepped(old, self.plan, hyper, rows, targets, unmerged, self._mask(stepping))
+        if (doubled := stepping & counts.doubled).any():
+            current = Posterior.of(prior, hyper, rows, targets)
+            vector = second_opinion(current, self.plan, self._mask(doubled))
+            hyper = prior.bind(vector, hyper.frame, hyper.warped)
         if jumped.any():
-            hyper, plain = self._converged(hyper, rows, jumped)
+            hyper, found = converged(prior, self.plan, hyper, rows, self._mask(jumped))
+            plain = np.where(jumped, found.numpy(force=True)[:, 0], plain)
             targets = standardise(rows, hyper.warped)
-        fitted, fresh = np.where(due, self.seen, self.fitted), self.fresh * ~due
-        belief = replace(self, fitted=fitted, distinct=distinct, fresh=fresh, plain=plain)
-        return belief._rebuilt(hyper, rows, targets)
-
-    @property
-    def _doubled(self) -> Flags:
-        """Whether a problem's trials have passed a power of two, from 16, since its last fit."""
-        return np.frexp(self.seen)[1] > np.frexp(np.maximum(self.fitted, 8))[1]
-
-    def _stepped(
-        self,
-        hyper: Hyperparameters,
-        rows: Observations,
-        targets: Targets,
-        unmerged: Observations | None,
-        stepping: Flags,
-    ) -> Hyperparameters:
-        """A little way towards the mode. `unmerged` starts with the posterior's own rows."""
-        old, prior, where = self.posterior, self.posterior.prior, self._mask(stepping)
-        assert targets.scaling is not None
-        if self.plan is None:
-            vector, _ = optimise(prior, None, hyper, rows, where, WARM)
-        else:
-            if unmerged is None:
-                current = Posterior.of(prior, hyper, rows, targets)
-            else:
-                # The old factor, extended, serves for the step, so a refit factorises only once.
-                own = targets if unmerged is rows else targets_of(unmerged, targets.scaling)
-                current = old.solved(unmerged, old.grown(unmerged, own.counted), own)
-            step = newton_step(current, self.plan)
-            vector = torch.addcmul(hyper.vector, step, where & targets.scaling.varied)
-        if unmerged is not rows:
-            raised = with_replicate_noise(prior, vector, rows, targets.scaling.scale)
-            vector = raised.where(where, vector)
-        hyper = prior.bind(vector, hyper.frame, hyper.warped)
-        if not (doubled := stepping & self._doubled).any():
-            return hyper
-        vector = second_opinion(
-            Posterior.of(prior, hyper, rows, targets), self.plan, self._mask(doubled)
-        )
-        return prior.bind(vector, hyper.frame, hyper.warped)
-
-    def _converged(
-        self, hyper: Hyperparameters, rows: Observations, jumped: Flags
-    ) -> tuple[Hyperparameters, Flags]:
-        """Pick the mode and the warp on a sample, then fit to the end. Gives `plain` too."""
-        prior, where, plain = self.posterior.prior, self._mask(jumped), self.plain
-        sample = rows[:: -(-rows.n // SCOUTED_ROWS)]
-        warped = hyper.warped | (where & prior.model.warp)
-        vector, loss = scout(prior, self.plan, replace(hyper, warped=warped), sample, where)
-        if prior.model.warp:
-            bent = prior.bind(vector, hyper.frame, warped)
-            bare = replace(bent, warped=warped & ~where)
-            bare_vector, bare_loss = optimise(prior, self.plan, bare, sample, where, SCOUTING)
-            smoother = loss - bare_loss > PLAIN_EVIDENCE * sample.present.sum(1, keepdim=True)
-            quiet = self._is_quiet(bent, sample)
-            warped = torch.where(where, quiet & ~smoother, warped)
-            vector = vector.where(warped, bare_vector)
-            plain = np.where(jumped, (quiet & smoother).numpy(force=True)[:, 0], plain)
-        vector, _ = optimise(
-            prior, self.plan, replace(hyper, vector=vector, warped=warped), rows, where, FULL
-        )
-        return prior.bind(vector, hyper.frame, warped), plain
-
-    def _is_quiet(self, hyper: Hyperparameters, rows: Observations) -> Bool[Tensor, "B 1"]:
-        """Whether noise is small beside the signal, without which the warp is off.
-
-        Compressing bad rewards that come by chance would change which action has the best mean.
-        """
-        noise = hyper.noise
-        if rows.any_known:
-            scaling = standardise(rows, hyper.warped).scaling
-            assert scaling is not None
-            each = torch.where(rows.known, 1 / (rows.weight * scaling.scale.square()), noise)
-            noise = each.where(rows.present, torch.nan).nanmean(1, keepdim=True)
-        return noise < QUIET
+        return self._rebuilt(hyper, rows, counts.after_fit(due, plain), targets)
 
     def _reframed(
-        self, hyper: Hyperparameters, rows: Observations, where: Tensor | None
+        self, hyper: Hyperparameters, rows: Observations, due: Flags | None
     ) -> Hyperparameters:
         prior = self.posterior.prior
         if not prior.contexts:
             return hyper
         frame = prior.frame_for(rows)
-        if where is not None:
-            pairs = zip(frame, hyper.frame, strict=True)
-            frame = Frame(*(new.where(where.unsqueeze(-1), old) for new, old in pairs))
+        if due is not None:
+            where, pairs = self._mask(due).unsqueeze(-1), zip(frame, hyper.frame, strict=True)
+            frame = Frame(*(new.where(where, old) for new, old in pairs))
         return prior.bind(hyper.vector, frame, hyper.warped)
 
     def _tidied(self, rows: Observations, where: Tensor | None) -> Observations:
@@ -237,22 +137,24 @@ class Belief:
         return Observations.joined([self.posterior.rows, new]) if self.factored else new
 
     def _rebuilt(
-        self, hyper: Hyperparameters, rows: Observations, targets: Targets | None = None
+        self,
+        hyper: Hyperparameters,
+        rows: Observations,
+        counts: Counts,
+        targets: Targets | None = None,
     ) -> "Belief":
         prior = self.posterior.prior
         settled = None
-        if self.fresh.any():
+        if counts.fresh.any():
             # A problem that is not due keeps the scaling and trend of its own last fit.
             later = rows.present.sum(1, keepdim=True) - rows.present.cumsum(1)
-            settled = later >= torch.from_numpy(self.fresh).to(prior.device).unsqueeze(1)
+            settled = later >= torch.from_numpy(counts.fresh).to(prior.device).unsqueeze(1)
         posterior = _condition(prior, hyper, rows, self.basis, targets, settled)
-        return replace(self, posterior=posterior, factored=rows.n)
+        return Belief(posterior, counts, rows.n, self.plan, self.basis)
 
-    def _mask(self, flags: Flags) -> Bool[Tensor, "#B 1"]:
-        device = self.posterior.prior.device
-        if flags.all():
-            return torch.ones(1, 1, dtype=torch.bool, device=device)
-        return torch.from_numpy(flags).to(device).unsqueeze(1)
+    def _mask(self, flags: Flags) -> Mask:
+        prior = self.posterior.prior
+        return prior.everyone if flags.all() else torch.from_numpy(flags).to(prior.device)[:, None]
 
 
 def check_size(rows: Observations) -> None:

@@ -126,6 +126,8 @@ class Path(Score):
     path(x) = mean(x) + g(x) - k(x, X) K⁻¹ (g(X) + noise),   g a draw from the prior
     """
 
+    patience = 1
+
     def __init__(self, posterior: Posterior, stream: Stream) -> None:
         kernel, rows, rate = posterior.hyper.kernel, posterior.rows, posterior.hyper.rate
         if not isinstance(kernel, Stationary):
@@ -150,7 +152,7 @@ class Path(Score):
             return self.screen(x)
         inputs = self.posterior.inputs(x)
         update = row_times(self.coefficients, self.posterior.cross_covariance(inputs).mT)
-        return self.posterior.prior_mean(inputs) + _superposed(inputs, self.waves) + update
+        return self.posterior.solution.mean(inputs) + _superposed(inputs, self.waves) + update
 
     def screen(self, x: Points) -> Values:
         return self._fused(x, gradient=False)[0]

@@ -59,16 +59,16 @@ def to_gpytorch(posterior: Posterior, problem: int | None) -> ExportedGP:
     residual = torch.linalg.solve_triangular(
         posterior.factor.whitener, solution.whitened.unsqueeze(-1), upper=False
     )
-    implied = residual.squeeze(-1) + posterior.prior_mean(rows.x)
+    implied = residual.squeeze(-1) + solution.mean(rows.x)
     counted = posterior.factor.counted
     y = torch.cat([y, implied[:, y.shape[1] :]], 1).where(counted, 0)
     y = y if prior.learns else y * prior.sign
     noise = noise.where(counted, PADDING_NOISE * hyper.kernel.diagonal(rows.x))
 
     vector = hyper.vector.clone()
-    if solution.trend is not None:
+    if solution.mean.trend is not None:
         for raw, value in zip(
-            prior.modules.mean_module.parameters(), solution.trend.T, strict=False
+            prior.modules.mean_module.parameters(), solution.mean.trend.T, strict=False
         ):
             vector[:, prior.parameters.slot(raw)] = value.unsqueeze(1)
     plain = noise == hyper.noise

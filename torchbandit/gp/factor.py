@@ -12,10 +12,8 @@ from torchbandit.gp.kernels import Stationary
 from torchbandit.gp.observations import Observations
 from torchbandit.gp.prior import Hyperparameters
 from torchbandit.gp.scaling import Scaling
-from torchbandit.tensors import row_times
+from torchbandit.ops.factor import LEAST_NOISE, next_row
 
-# The least noise, as a share of the prior variance, at which float64 still factorises replicates.
-LEAST_NOISE = 1e-11
 # Past this many rows that can fail, and a problem gets 100 times more noise, a few times over.
 SURE_ROWS, RETRIES = 512, 3
 # An empty row is a reading so noisy that it changes nothing, to the last bit.
@@ -32,7 +30,9 @@ def row_noise(
     noise = hyper.noise
     if rows.any_known:
         noise = torch.where(rows.known, 1.0 if scaling is None else scaling.scale**-2, noise)
-    return (noise / rows.weight.clamp_min(1 / EMPTY_NOISE)).where(counted, EMPTY_NOISE)
+    if rows.any_known or rows.any_merged:
+        noise = noise / rows.weight.clamp_min(1 / EMPTY_NOISE)
+    return noise.where(counted, EMPTY_NOISE)
 
 
 def decay(hyper: Hyperparameters, first: Tensor, second: Tensor) -> Float[Tensor, "B m n"]:
@@ -118,15 +118,7 @@ class Factor:
         arms: Tensor | None,
     ) -> "Factor":
         """The factor of `rows`, whose last `row` is new and has this `noise`, in O(n²)."""
-        cross = covariance(hyper, row, rows).squeeze(1)
-        cross, prior_variance = cross.split_with_sizes([rows.n - 1, 1], 1)
-        noise = torch.maximum(noise, LEAST_NOISE * prior_variance)
-        whitened = row_times(cross, self.whitener.mT)
-        explained = (whitened * whitened).sum(1, keepdim=True)
-        inverse_pivot = (prior_variance - explained).clamp_min_(0).add_(noise).rsqrt_()
-        last = torch.cat(
-            [row_times(whitened, self.whitener).mul_(-inverse_pivot), inverse_pivot], 1
-        )
+        last, noise, whitened = next_row(covariance(hyper, row, rows)[:, 0], noise, self.whitener)
         noise, triangle = torch.cat([self.noise, noise], 1), self.triangle.appended(last)
         if self.projection is None or self.arm_variance is None or arms is None:
             return Factor(noise, triangle)
@@ -137,6 +129,6 @@ class Factor:
             whitened = whitened * fade
             variance = hyper.kernel.diagonal(arms).lerp(variance, fade[:, -1:].square())
         change = change.baddbmm(whitened.unsqueeze(1), self.projection.value, alpha=-1)
-        change = change.squeeze(1).mul_(inverse_pivot)
+        change = change.squeeze(1).mul_(last[:, -1:])
         variance = torch.addcmul(variance, change, change, value=-1)
         return Factor(noise, triangle, self.projection.appended(change), variance)

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
 
@@ -21,14 +22,14 @@ from torchbandit.gp.scaling import Targets, standardise
 Loss = Float[Tensor, "B 1"]
 
 
-class Effort(NamedTuple):
-    """The most steps that each method takes."""
+class Effort(IntEnum):
+    """The most Newton steps. L-BFGS gets about four for each."""
 
-    newton: int
-    quasi_newton: int
+    WARM = 1
+    SCOUTING = 6
+    FULL = 40
 
 
-WARM, SCOUTING, FULL = Effort(1, 5), Effort(6, 25), Effort(40, 150)
 QUASI_NEWTON_MEMORY = 10
 HEAVY_NOISE = 0.5
 
@@ -38,14 +39,15 @@ def log_marginal_likelihood(posterior: Posterior) -> Float[Tensor, " B"]:
     rows, hyper, scaling = posterior.rows, posterior.hyper, posterior.solution.targets.scaling
     counted = posterior.factor.counted
     pivots = posterior.factor.whitener.diagonal(dim1=1, dim2=2).where(counted, 1)
-    readings = rows.weight.where(counted & ~rows.known, 1)
-    repeats, scatter = rows.replicates
-    scatter = scatter if scaling is None else scatter / scaling.scale.square()
-    within = repeats * (2 * math.pi * hyper.noise).log() + scatter / hyper.noise
     # The factor marks a failed problem with NaN noise.
-    each = posterior.solution.whitened.square() + readings.log() + 0 * posterior.factor.noise
-    each = each - 2 * pivots.log() + counted.double() * math.log(2 * math.pi)
-    return -(each.sum(1) + within.squeeze(1)) / 2
+    each = posterior.solution.whitened.square() + 0 * posterior.factor.noise
+    total = (each - 2 * pivots.log() + counted.double() * math.log(2 * math.pi)).sum(1)
+    if rows.any_merged:
+        repeats, scatter = rows.replicates
+        scatter = scatter if scaling is None else scatter / scaling.scale.square()
+        within = repeats * (2 * math.pi * hyper.noise).log() + scatter / hyper.noise
+        total = total + rows.weight.where(counted & ~rows.known, 1).log().sum(1) + within.squeeze(1)
+    return -total / 2
 
 
 def log_jacobian(targets: Targets, rows: Observations) -> Float[Tensor, " B"]:
@@ -56,7 +58,7 @@ def log_jacobian(targets: Targets, rows: Observations) -> Float[Tensor, " B"]:
 
 
 def _trend_penalty(posterior: Posterior) -> Loss | float:
-    trend, prior = posterior.solution.trend, posterior.prior.trend
+    trend, prior = posterior.solution.mean.trend, posterior.prior.trend
     if trend is None or prior is None:
         return 0.0
     return ((trend - prior.centre).square() * prior.precision).sum(1, True) / 2
@@ -78,10 +80,10 @@ def optimise(
     assert objective.targets.scaling is not None
     active = active & objective.targets.scaling.varied
     if plan is not None:
-        vector, loss = _descend(objective.newton, start.vector, active, effort.newton, 1e-2)
+        vector, loss = _descend(objective.newton, start.vector, active, effort, 1e-2)
     else:
         evaluate = partial(objective.quasi_newton, _QuasiNewton())
-        vector, loss = _descend(evaluate, start.vector, active, effort.quasi_newton, 1e-3)
+        vector, loss = _descend(evaluate, start.vector, active, 4 * effort + 1, 1e-3)
     return vector, loss - log_jacobian(objective.targets, rows).unsqueeze(1)
 
 
@@ -93,10 +95,12 @@ def scout(
     active: Bool[Tensor, "B 1"],
 ) -> tuple[Vector, Loss]:
     """The better of two short descents: from `start`, and from `noisy_start`."""
-    vector, loss = optimise(prior, plan, start, rows, active, SCOUTING)
+    vector, loss = optimise(prior, plan, start, rows, active, Effort.SCOUTING)
     if (noisy := noisy_start(prior)) is None:
         return vector, loss
-    other, other_loss = optimise(prior, plan, replace(start, vector=noisy), rows, active, SCOUTING)
+    other, other_loss = optimise(
+        prior, plan, replace(start, vector=noisy), rows, active, Effort.SCOUTING
+    )
     better = active & (other_loss < loss) & (other != noisy).any(1, keepdim=True)
     return other.where(better, vector), other_loss.where(better, loss)
 

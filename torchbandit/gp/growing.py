@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+# Rows up to this wide cost little memory, so their buffers grow by more, and less often.
+NARROW = 32
+
 
 @dataclass
 class _Storage:
@@ -28,10 +31,11 @@ class Growing:
         storage = self._storage
         if storage is None or storage.used != n or storage.tensor.shape[1] == n:
             # A function of n alone, since BLAS rounds differently for different strides.
-            step = max(8, 1 << n.bit_length() >> 4)
+            square = row.shape[1] > width
+            step = max(8, 1 << n.bit_length() >> (4 if square or width > NARROW else 2))
             capacity = (n // step + 1) * step
-            columns = capacity if row.shape[1] > width else width
-            storage = _Storage(self.value.new_zeros(problems, capacity, columns), n)
+            make = self.value.new_zeros if square else self.value.new_empty
+            storage = _Storage(make(problems, capacity, capacity if square else width), n)
             storage.tensor[:, :n, :width] = self.value
         # `.data` hides the write from autograd, for which earlier values have not changed.
         storage.tensor.data[:, n, : row.shape[1]] = row

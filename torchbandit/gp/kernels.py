@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -39,6 +40,11 @@ class BoundKernel(ABC):
 
     @abstractmethod
     def diagonal(self, x: Points) -> Values: ...
+
+    @cached_property
+    def reach(self) -> Float[Tensor, "B 1 d"]:
+        """The unit of a search's moves."""
+        return self.lengthscale.clamp_max(1)
 
     def root(self, x: Points, slack: float = 1.0) -> Root:
         """Of the prior covariance at `x`, with `slack` times the usual jitter."""

@@ -60,7 +60,7 @@ class DomeMean(ConstantMean):
         self.summit = self.steepness.sum().item() / 12
 
     def dome(self, x: Float[Tensor, "... d"]) -> Float[Tensor, "..."]:
-        return torch.linalg.vecdot(torch.addcmul(x, x, x, value=-1) - 1 / 6, self.steepness)
+        return torch.addcmul(x, x, x, value=-1) @ self.steepness - 2 * self.summit
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x) + self.bend.unsqueeze(-1) * self.dome(x)

@@ -117,12 +117,13 @@ def newton_step(posterior: Posterior, plan: NewtonPlan) -> Vector:
 
     stacked = torch.cat(directions, 1)
     information, gradient = torch.bmm(stacked, stacked.mT), torch.cat(gradients, 1)
-    repeats, scatter = rows.replicates
-    assert posterior.solution.targets.scaling is not None
-    misfit = scatter / (hyper.noise * posterior.solution.targets.scaling.scale.square())
-    place = prior.features + 1
-    gradient[:, place, None] += (repeats - misfit) * noise_share
-    information[:, place, place, None] += torch.maximum(repeats, misfit) * noise_share
+    if rows.any_merged:
+        repeats, scatter = rows.replicates
+        assert posterior.solution.targets.scaling is not None
+        misfit = scatter / (hyper.noise * posterior.solution.targets.scaling.scale.square())
+        place = prior.features + 1
+        gradient[:, place, None] += (repeats - misfit) * noise_share
+        information[:, place, place, None] += torch.maximum(repeats, misfit) * noise_share
 
     gradient = torch.addmm(
         (hyper.vector - plan.centre) @ plan.precision, gradient, plan.routing, alpha=0.5

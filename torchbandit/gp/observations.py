@@ -25,11 +25,14 @@ class Observations:
     arm      the row of the space's grid, or 0 without one
     """
 
-    def __init__(self, table: Tensor | Growing, any_known: bool = False) -> None:
+    def __init__(
+        self, table: Tensor | Growing, any_known: bool = False, any_merged: bool = False
+    ) -> None:
         self._rows = table if isinstance(table, Growing) else Growing(table)
         self.table = self._rows.value
-        # Kept on the host, so that asking does not wait for a GPU.
-        self.any_known = any_known
+        # Whether any row may be `known`, or hold several readings. These spare work, and are kept
+        # on the host so that asking does not wait for a GPU.
+        self.any_known, self.any_merged = any_known, any_merged
         self.n = self.table.shape[1]
 
     @staticmethod
@@ -59,8 +62,7 @@ class Observations:
     def joined(parts: Sequence["Observations"]) -> "Observations":
         if len(parts) == 1:
             return parts[0]
-        table = torch.cat([part.table for part in parts], 1)
-        return Observations(table, any(part.any_known for part in parts))
+        return _like(parts, torch.cat([part.table for part in parts], 1))
 
     @cached_property
     def x(self) -> Float[Tensor, "B n d"]:
@@ -108,20 +110,19 @@ class Observations:
         return repeats.sum(1, keepdim=True), scatter.sum(1, keepdim=True)
 
     def __getitem__(self, rows: slice) -> "Observations":
-        return Observations(self.table[:, rows], self.any_known)
+        return Observations(self.table[:, rows], self.any_known, self.any_merged)
 
     def each(self) -> list["Observations"]:
         return [self] if self.n == 1 else [self[row : row + 1] for row in range(self.n)]
 
     def appended(self, new: "Observations") -> "Observations":
-        rows = reduce(Growing.appended, new.table.unbind(1), self._rows)
-        return Observations(rows, self.any_known or new.any_known)
+        return _like((self, new), reduce(Growing.appended, new.table.unbind(1), self._rows))
 
     def keeping(self, keep: Bool[Tensor, "B n"]) -> "Observations":
         """With the other rows emptied."""
         table = self.table.clone()
         table[..., :KNOWN] = table[..., :KNOWN].where(keep.unsqueeze(-1), 0)
-        return Observations(table, self.any_known)
+        return _like([self], table)
 
     def merged(self, where: Bool[Tensor, "B 1"] | None = None) -> "Observations":
         """With replicates as one row, in the problems `where` says, and no needless empty rows.
@@ -156,4 +157,11 @@ class Observations:
         merged[..., REWARD] += shift
         merged[..., WEIGHT] = sums[..., 1]
         merged[..., SCATTER] = (sums[..., 2] - shift * sums[..., 0]).clamp_min(0)
-        return Observations(merged, self.any_known)
+        return Observations(merged, self.any_known, any_merged=True)
+
+
+def _like(parts: Sequence[Observations], table: Tensor | Growing) -> Observations:
+    known = merged = False
+    for part in parts:
+        known, merged = known or part.any_known, merged or part.any_merged
+    return Observations(table, known, merged)

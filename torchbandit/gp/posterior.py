@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchbandit.gp.factor import Factor, decay, row_noise
 from torchbandit.gp.kernels import Stationary
+from torchbandit.gp.mean import PriorMean
 from torchbandit.gp.observations import Observations
 from torchbandit.gp.prior import Hyperparameters, Prior
 from torchbandit.gp.scaling import Targets, standardise, targets_of
@@ -80,7 +81,7 @@ class Posterior:
         """After more observations, in O(n²) each, with the same model, scaling and trend."""
         rows = self.rows.appended(new)
         targets = targets_of(rows, self.solution.targets.scaling)
-        return self.solved(rows, self.grown(rows, targets.counted), targets, self.solution.trend)
+        return self.solved(rows, self.grown(rows, targets.counted), targets, self.solution.mean)
 
     def expecting(self, pending: Observations) -> "Posterior":
         """With the variance that one pending action will leave, and the same mean (GP-BUCB)."""
@@ -98,9 +99,9 @@ class Posterior:
         return factor
 
     def solved(
-        self, rows: Observations, factor: Factor, targets: Targets, trend: Tensor | None = None
+        self, rows: Observations, factor: Factor, targets: Targets, mean: PriorMean | None = None
     ) -> "Posterior":
-        solution = solve(self.prior, self.hyper, rows, factor, targets, trend)
+        solution = solve(self.prior, self.hyper, rows, factor, targets, mean)
         return Posterior(self.prior, self.hyper, rows, factor, solution)
 
     def at(self, context: Float[Tensor, "B c"] | None, now: int) -> "Posterior":
@@ -157,7 +158,7 @@ class Posterior:
         if self.prior.forgets:
             whitened = whitened * self.fade[:, 0]
             variance = self.hyper.kernel.diagonal(arms).lerp(variance, self.fade[..., -1].square())
-        mean = row_times(whitened, projection.value) + self.prior_mean(arms)
+        mean = row_times(whitened, projection.value) + self.solution.mean(arms)
         return Prediction(mean, variance.clamp_min(0).sqrt_())
 
     def highest_bound(self, alpha: float) -> Int[Tensor, " B"]:
@@ -208,22 +209,21 @@ class Posterior:
     def is_level(self, count: int, tolerance: float) -> Bool[Tensor, "B 1"]:
         """Whether the `count` best observed actions lie within so many prior deviations."""
         means = self._observed_means
+        if means.shape[1] < count:
+            return torch.zeros_like(self.hyper.warped)
+        top = means.topk(count, 1).values
         deviation = self.hyper.kernel.diagonal(self.rows.x[:, :1]).sqrt()
-        level = torch.add(means.amax(1, keepdim=True), deviation, alpha=-tolerance)
-        return (means > level).sum(1, keepdim=True) >= count
+        return torch.add(top[:, -1:], deviation, alpha=tolerance) > top[:, :1]
 
     @property
-    def lengthscale(self) -> Float[Tensor, "B 1 d"]:
-        lengthscale = self.hyper.kernel.lengthscale
-        return lengthscale[..., : -self.prior.contexts] if self.prior.contexts else lengthscale
+    def reach(self) -> Float[Tensor, "B 1 d"]:
+        reach = self.hyper.kernel.reach
+        return reach[..., : -self.prior.contexts] if self.prior.contexts else reach
 
     def inputs(self, x: Points) -> Float[Tensor, "B m d+c"]:
         if self.context is None:
             return x
         return torch.cat([x, self.context.to(x.dtype).unsqueeze(1).expand(-1, x.shape[1], -1)], -1)
-
-    def prior_mean(self, inputs: Points) -> Tensor:
-        return self.prior.mean(self.hyper, self.solution.trend, inputs)
 
     def cross_covariance(self, inputs: Points) -> Float[Tensor, "B m n"]:
         cross = self.hyper.kernel(inputs, self.rows.x)
@@ -241,22 +241,14 @@ class Posterior:
 
     @cached_property
     def expansion(self) -> Expansion:
-        kernel, trend, dome = self.hyper.kernel, self.solution.trend, self.prior.dome
+        kernel = self.hyper.kernel
         assert isinstance(kernel, Stationary)
-        if trend is None or dome is None:
-            level = torch.zeros_like(kernel.outputscale) if trend is None else trend[:, :1]
-            curvature = torch.zeros_like(kernel.scale)
-        else:
-            constant, bend = trend.chunk(2, 1)
-            level = torch.add(constant, bend, alpha=dome.summit)
-            curvature = (bend * dome.steepness).unsqueeze(1).div_(kernel.scale.square()).neg_()
         whitener = self.factor.whitener
         return Expansion(
             kernel.offset,
             kernel.scale,
             kernel.stretched(self.rows.x),
-            level,
-            curvature,
+            *self.solution.mean.quadratic,
             self.weighted(self.solution.coefficients),
             kernel.outputscale,
             whitener * self.memory if self.prior.forgets else whitener,
@@ -290,7 +282,7 @@ class Posterior:
 
     def _conditioned(self, inputs: Points) -> tuple[Values, Float[Tensor, "B m n"]]:
         cross = self.cross_covariance(inputs)
-        mean = row_times(self.solution.coefficients, cross.mT) + self.prior_mean(inputs)
+        mean = row_times(self.solution.coefficients, cross.mT) + self.solution.mean(inputs)
         return mean, torch.bmm(cross, self.factor.whitener.mT)
 
     def _plain(self, x: Points) -> Prediction:

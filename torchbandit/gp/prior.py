@@ -84,6 +84,10 @@ class Prior:
         # With a context, the arms are different points in every round.
         self.tracks_arms = self.arms is not None and not contexts
 
+    @cached_property
+    def everyone(self) -> Bool[Tensor, "1 1"]:
+        return torch.ones(1, 1, dtype=torch.bool, device=self.device)
+
     def initial(self) -> Hyperparameters:
         vector = self.parameters.initial.expand(self.problems, -1)
         warped = torch.full_like(vector[:, :1], self.learns and self.model.warp, dtype=torch.bool)
@@ -110,17 +114,6 @@ class Prior:
             None if self.modules.forgetting is None else value(self.modules.forgetting, "raw_rate")
         )
         return Hyperparameters(vector, frame, warped, kernel, noise, rate)
-
-    def mean(self, hyper: Hyperparameters, trend: Float[Tensor, "B 2"] | None, x: Points) -> Tensor:
-        """`[B, m]`, or `[B, 1]` where it is constant."""
-        if self.has_mean_module:
-            return self.module_mean(hyper, x)
-        if trend is None:
-            return x.new_zeros(len(x), 1)
-        constant, bend = trend.chunk(2, 1)
-        if self.dome is None:
-            return constant
-        return torch.addcmul(constant, bend, self.dome.dome(x[:1] if x is self.arms else x))
 
     def module_mean(self, hyper: Hyperparameters, x: Points) -> Values:
         """The user's mean function. Without learning it speaks of rewards with their own sign."""

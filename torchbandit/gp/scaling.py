@@ -108,8 +108,10 @@ def standardise(rows: Observations, warped: Bool[Tensor, "B 1"]) -> Targets:
     count = counted.sum(1, keepdim=True).clamp_min_(1)
     shift = values.sum(1, keepdim=True) / count
     values = (values - shift) * counted
-    repeats, scatter = rows.replicates
-    variance = (values * values).sum(1, keepdim=True) / count + scatter / repeats.clamp_min(1)
+    variance = (values * values).sum(1, keepdim=True) / count
+    if rows.any_merged:
+        repeats, scatter = rows.replicates
+        variance = variance + scatter / repeats.clamp_min(1)
     varied = variance > 0
     scale = variance.where(varied, 1).sqrt()
     values = values / scale

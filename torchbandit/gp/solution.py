@@ -7,6 +7,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchbandit.gp.factor import Factor
+from torchbandit.gp.mean import PriorMean
 from torchbandit.gp.observations import Observations
 from torchbandit.gp.prior import Hyperparameters, Prior
 from torchbandit.gp.scaling import Targets
@@ -19,15 +20,14 @@ class Solution(NamedTuple):
     targets: Targets
     whitened: Float[Tensor, "B n"]
     coefficients: Float[Tensor, "B n"]
-    # The mean's constant and bend, where the prior has a trend.
-    trend: Float[Tensor, "B 2"] | None
+    mean: PriorMean
 
     def padded(self) -> "Solution":
         """For one more row, whose reward is just what was predicted."""
         whitened, coefficients = (
             torch.nn.functional.pad(part, (0, 1)) for part in (self.whitened, self.coefficients)
         )
-        return Solution(self.targets, whitened, coefficients, self.trend)
+        return Solution(self.targets, whitened, coefficients, self.mean)
 
 
 def solve(
@@ -36,18 +36,18 @@ def solve(
     rows: Observations,
     factor: Factor,
     targets: Targets,
-    trend: Float[Tensor, "B 2"] | None = None,
+    mean: PriorMean | None = None,
     settled: Bool[Tensor, "B n"] | None = None,
 ) -> Solution:
-    """A `trend` that is not given is found from the `settled` rows, by default all.
+    """Unless `mean` is given, its trend is found from the `settled` rows, by default all.
 
     That is by generalised least squares, so a cluster of points counts about once.
     """
     whitener = factor.whitener
-    if prior.trend is None or trend is not None:
-        residual = targets.values - prior.mean(hyper, trend, rows.x)
-        whitened = row_times(residual, whitener.mT)
-        return Solution(targets, whitened, row_times(whitened, whitener), trend)
+    if prior.trend is None or mean is not None:
+        mean = mean or PriorMean(prior, hyper)
+        whitened = row_times(targets.values - mean(rows.x), whitener.mT)
+        return Solution(targets, whitened, row_times(whitened, whitener), mean)
 
     ones = torch.ones_like(targets.values)
     dome = ones * 0 if prior.dome is None else prior.dome.dome(rows.x)
@@ -58,4 +58,6 @@ def solve(
     matrix, projection = torch.baddbmm(prior.trend.system, early, columns.mT).chunk(2, 2)
     trend = torch.linalg.solve_ex(matrix, projection).result.squeeze(2)
     whitened = torch.baddbmm(whitened, trend.unsqueeze(1), basis, alpha=-1).squeeze(1)
-    return Solution(targets, whitened, row_times(whitened, whitener), trend)
+    return Solution(
+        targets, whitened, row_times(whitened, whitener), PriorMean(prior, hyper, trend)
+    )

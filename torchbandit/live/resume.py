@@ -1,13 +1,11 @@
 """Brings a new engine to where an old one was: exactly from its state, or else from the ledger."""
 
-from dataclasses import fields, replace
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchbandit.engine import Engine
+from torchbandit.gp.counts import Counts
 from torchbandit.gp.kernels import Frame
 from torchbandit.gp.observations import Observations
 from torchbandit.gp.prior import Hyperparameters
@@ -53,7 +51,7 @@ def restore(engine: Engine, ledger: Ledger, state: Arrays) -> Pending | None:
     def table(name: str) -> Observations | None:
         if f"table.{name}" not in state:
             return None
-        return Observations(tensor(f"table.{name}"), bool(state[f"known.{name}"]))
+        return Observations(tensor(f"table.{name}"), bool(state[f"known.{name}"]), True)
 
     parameters = prior.parameters
     names = parameters.named(parameters.initial)
@@ -70,11 +68,9 @@ def restore(engine: Engine, ledger: Ledger, state: Arrays) -> Pending | None:
 
     rows, waiting, pending = table("rows"), table("waiting"), table("pending")
     assert rows is not None
-    counts: dict[str, Any] = {
-        name.removeprefix("counts."): state[name] for name in own if name.startswith("counts.")
-    }
-    engine.waiting_counts = counts.pop("waiting")
-    engine.belief = replace(engine.belief, **counts).restored(hyper, rows, int(state["factored"]))
+    counts = Counts(*(state[f"counts.{name}"] for name in Counts._fields))
+    engine.waiting_counts = state["counts.waiting"]
+    engine.belief = engine.belief.restored(hyper, rows, counts, int(state["factored"]))
     engine.waiting = [] if waiting is None else [waiting]
     engine.failures, engine.rounds, engine._current = table("failures"), ledger.size, None
     return dict(zip(ledger.pending, [] if pending is None else pending.each(), strict=True))
@@ -97,14 +93,12 @@ def replay(engine: Engine, ledger: Ledger) -> Pending:
 
 def _fixed_size_state(engine: Engine) -> dict[str, Tensor | np.ndarray]:
     belief, hyper = engine.belief, engine.belief.posterior.hyper
-    counts = {field.name: getattr(belief, field.name) for field in fields(belief)}
     groups = {
         "parameter": engine.prior.parameters.named(hyper.vector),
         "frame": {
             name: part.expand_as(hyper.frame.centre) for name, part in hyper.frame._asdict().items()
         },
-        "counts": {name: value for name, value in counts.items() if isinstance(value, np.ndarray)}
-        | {"waiting": engine.waiting_counts},
+        "counts": belief.counts._asdict() | {"waiting": engine.waiting_counts},
     }
     state = {f"{group}.{key}": value for group in groups for key, value in groups[group].items()}
     return state | {"warped": hyper.warped, "factored": np.array(belief.factored)}

@@ -38,6 +38,8 @@ class Policy:
 class MomentScore(Score):
     """`rule(mean, std)`, point by point, on the fused path where the kernel has one."""
 
+    patience = 1
+
     def __init__(self, posterior: Posterior, rule: Callable[[Values, Values], Values]) -> None:
         super().__init__(lambda x: rule(*posterior(x)))
         self.posterior, self.rule = posterior, rule

@@ -52,12 +52,9 @@ class _Default(Schedule):
         if (scaling := posterior.solution.targets.scaling) is None:
             return alpha
         stalled = posterior.is_level(4, STALLED_WITHIN)
-        affordable = (scaling.evenness - HEAVY_TAIL).clamp_(0, NO_TAIL - HEAVY_TAIL)
-        return (
-            affordable.mul_(stalled)
-            .mul_((STALLED_ALPHA - alpha) / (NO_TAIL - HEAVY_TAIL))
-            .add_(alpha)
-        )
+        slope = (STALLED_ALPHA - alpha) / (NO_TAIL - HEAVY_TAIL)
+        raised = (scaling.evenness * stalled).mul_(slope).add_(alpha - slope * HEAVY_TAIL)
+        return raised.clamp_(alpha, STALLED_ALPHA)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
 from torchbandit.gp.posterior import Posterior
@@ -19,43 +19,42 @@ OVERHANG = 1.3
 
 
 class Layout(NamedTuple):
-    """A group spans `local · leader + middle`, give or take half of `radius · reach + width`."""
+    """A group spans `radius · reach + width`, around `local · leader + middle`."""
 
-    order: Int[Tensor, " groups"]
     local: Float[Tensor, "groups 1"]
     middle: Float[Tensor, "groups 1"]
     radius: Float[Tensor, "groups 1"]
     width: Float[Tensor, "groups d"]
-    lower: Float[Tensor, " d"]
-    upper: Float[Tensor, " d"]
+    # The lower and upper bounds, and the same in float32.
+    bounds: tuple[Tensor, Tensor]
+    rough_bounds: tuple[Tensor, Tensor]
 
     @staticmethod
     def of(space: Domain) -> "Layout":
-        encoding = space.encoding
+        encoding, upper = space.encoding, space.encoding.upper
         radius = torch.zeros(GROUPS, 1, dtype=DOUBLE, device=CPU)
         radius[: len(LOCAL_RADII), 0] = radius.new_tensor(LOCAL_RADII)
         local = (radius > 0).double()
         # Clamping would tie the options of a category.
-        width = torch.full_like(encoding.upper, OVERHANG)
+        width = torch.full_like(upper, OVERHANG)
         width[encoding.categorical] = 1
         return Layout(
-            torch.arange(GROUPS, device=CPU),
             local,
             (1 - local) / 2,
             radius * 2 * min(6 / encoding.features, 1) ** 0.5,
             (1 - local) * width,
-            encoding.upper.float() * 0,
-            encoding.upper.float(),
+            (upper * 0, upper),
+            (upper.float() * 0, upper.float()),
         )
 
 
 def scatter(
-    posterior: Posterior, reach: Float[Tensor, "B 1 d"], layout: Layout, size: int, stream: Stream
+    posterior: Posterior, layout: Layout, size: int, stream: Stream
 ) -> Float[Tensor, "B groups size d"]:
     """Float32 points, since they only rank starts."""
-    features = reach.shape[-1]
-    width = torch.addcmul(layout.width, layout.radius, reach)
+    width = torch.addcmul(layout.width, layout.radius, posterior.reach)
     corner = torch.addcmul(layout.middle, layout.local, posterior.leader).sub_(width, alpha=0.5)
     corner, width = corner.float().unsqueeze(2), width.float().unsqueeze(2)
+    features = width.shape[-1]
     x = stream.spread(GROUPS * size, features, torch.float32).view(-1, GROUPS, size, features)
-    return torch.addcmul(corner, width, x, out=x).clamp_(layout.lower, layout.upper)
+    return torch.addcmul(corner, width, x, out=x).clamp_(*layout.rough_bounds)

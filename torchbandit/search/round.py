@@ -23,6 +23,8 @@ from torchbandit.tensors import take
 
 # A recommendation that has not been tried must be about this sure to succeed.
 NEGLIGIBLE_RISK = 1e-3
+# The score of a playable action is raised to this, so that it beats every barred one.
+LOWEST = -1e300
 
 
 @dataclass(frozen=True)
@@ -94,11 +96,11 @@ class Round:
 
     def first_allowed(self, unit: Float[Tensor, "B d"]) -> Actions:
         """The action at a point of the unit cube or, if that is barred, a random one."""
-        x = unit.unsqueeze(1)
+        x, upper = unit.unsqueeze(1), self._layout.bounds[1]
         if self.barred is None:
-            return Actions(self._snap(x * self._upper).squeeze(1))
+            return Actions(self._snap(x * upper).squeeze(1))
         spare = self.stream.child("spare").uniform(256, x.shape[-1])
-        x = self._snap(torch.cat([x, spare], 1) * self._upper)
+        x = self._snap(torch.cat([x, spare], 1) * upper)
         return self.pick(Actions(x), torch.zeros_like(x[..., 0]), cautious=False)
 
     def _climb_with_care(self, score: Score) -> Actions:
@@ -112,7 +114,7 @@ class Round:
     def _climb(self, score: Score) -> Actions:
         features = self.space.encoding.features
         grouped = self._scatter(20 if features <= 12 else 48)
-        candidates = grouped.flatten(1, 2)
+        candidates, steps = grouped.flatten(1, 2), min(7 + features // 4, 30) * score.patience
         if isinstance(self.space, Space) or self.barred is not None:
             candidates = self._snap(candidates.double())
         values = score.screen(candidates.float())
@@ -120,38 +122,31 @@ class Round:
             price = self._risk.price(values)
             score = Cautious(score, self._risk, price)
             values = values - self._risk(candidates.double()) * price
-        allowed = self._allowed(Actions(candidates), values)
-        screened, best = allowed.view(grouped.shape[:3]).max(2)
-        starts = take(candidates, best.add_(self._layout.order, alpha=grouped.shape[2])).double()
+        screened, best = (
+            self._allowed(Actions(candidates), values).view(-1, grouped.shape[2]).max(1)
+        )
+        starts = take(candidates.view(-1, *grouped.shape[2:]), best.unsqueeze(1))
+        starts = starts.view(-1, GROUPS, features).double()
 
-        steps = min(7 + features // 4, 30)
+        reach = self.posterior.reach
         if isinstance(self.space, Space):
-            x, values = ascend_mixed(
-                self.space, score, starts, self._reach, steps, self._allowed_points
-            )
+            x, values = ascend_mixed(self.space, score, starts, reach, steps, self._allowed_points)
         else:
-            x, values = score.ascend(starts, Terrain.of(self._upper, self._reach), steps)
+            x, values = score.ascend(starts, Terrain(*self._layout.bounds, reach), steps)
         if self.barred is not None:
             # A climb that ends on a barred action falls back on its start.
             barred = self._is_barred(Actions(x))
-            x, values = starts.where(barred.unsqueeze(-1), x), screened.where(barred, values)
-        return self.pick(Actions(x), values, cautious=False)
+            x = starts.where(barred.unsqueeze(-1), x)
+            values = screened.view_as(values).where(barred, values.clamp_min(LOWEST))
+        return Actions(take(x, values.argmax(1, keepdim=True)).squeeze(1))
 
     def _scatter(self, size: int) -> Float[Tensor, "B groups size d"]:
         stream = self.stream.child("candidates")
-        return scatter(self.posterior, self._reach, self._layout, size, stream)
+        return scatter(self.posterior, self._layout, size, stream)
 
     @property
     def _layout(self) -> Layout:
         return self.space.cached("layout", self.stream.device, partial(Layout.of, self.space))
-
-    @cached_property
-    def _reach(self) -> Float[Tensor, "B 1 d"]:
-        return self.posterior.lengthscale.clamp_max(1)
-
-    @property
-    def _upper(self) -> Float[Tensor, " d"]:
-        return self.space.cached("limits", self.stream.device, lambda: self.space.encoding.upper)
 
     @cached_property
     def _risk(self) -> Risk:

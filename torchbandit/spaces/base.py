@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import compress
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from torchbandit.spaces.named import by_name
-from torchbandit.tensors import as_double
+from torchbandit.tensors import DOUBLE, as_double
 
 MOST_FEATURES = 2048
 Constant = TypeVar("Constant")
@@ -136,5 +136,10 @@ def require_finite(values: Tensor, name: str) -> None:
 
 def fingerprint(x: Float[Tensor, "... d"]) -> Float[Tensor, "..."]:
     """One number a point: equal for equal points, and otherwise equal by a 1e-15 chance."""
-    index = torch.arange(1, x.shape[-1] + 1, dtype=x.dtype, device=x.device)
-    return (x * index.square().sin().add(2)).sum(-1)
+    return (x * _irregular(x.shape[-1], x.device)).sum(-1)
+
+
+@lru_cache(maxsize=16)
+def _irregular(count: int, device: torch.device) -> Float[Tensor, " d"]:
+    with torch.inference_mode(False):
+        return torch.arange(1, count + 1, dtype=DOUBLE, device=device).square().sin().add(2)
