@@ -28,7 +28,7 @@ def as_double(values: Any, name: str, device: torch.device | None = None) -> Ten
             raise ValueError(f"{name} has rows of different shapes")
         return torch.stack(items)
     if isinstance(values, np.ma.MaskedArray):
-        values = values.astype(np.float64).filled(np.nan)
+        values = np.ma.filled(values.astype(np.float64), np.nan)
     if not isinstance(values, Tensor):
         try:
             values = torch.from_numpy(np.array(values, dtype=np.float64))
