@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import torchbandit as tb
 from tests import dense
+from torchbandit.ops.triangle import Triangle
 
 LOWER, UPPER = np.array([-2.0, 10.0, 0.0]), np.array([3.0, 30.0, 0.5])
 BOX = tb.Box(LOWER, UPPER)
@@ -177,3 +178,18 @@ def test_many_points_at_once_agree_with_a_few():
     points = data(5000)[0]
     for whole, few in zip(bandit.predict(points), bandit.predict(points[-7:]), strict=True):
         torch.testing.assert_close(whole[:, -7:], few)
+
+
+@pytest.mark.parametrize(
+    ("problems", "n", "m"), [(1, 5, 3), (40, 67, 8), (2, 301, 70), (3, 700, 9)]
+)
+def test_products_that_skip_the_zeros_equal_dense_ones(problems, n, m):
+    random = np.random.default_rng(n)
+    lower, rows = np.tril(random.random((problems, n, n))), random.random((problems, m, n))
+    c = torch.tensor(rows)
+    triangle, whitened = Triangle(torch.tensor(lower), c), rows @ lower.swapaxes(1, 2)
+    np.testing.assert_allclose(triangle.whiten(c), whitened, rtol=1e-12)
+    np.testing.assert_allclose(triangle.norm(c)[..., 0], np.linalg.norm(whitened, axis=2), 1e-12)
+    np.testing.assert_allclose(
+        triangle.subtracted(-c[:, :1], c), -rows[:, :1] - rows @ lower, 1e-12
+    )

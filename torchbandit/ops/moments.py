@@ -12,11 +12,10 @@ from torchbandit.ops.chunks import in_chunks
 from torchbandit.ops.climb import Terrain, ascend
 from torchbandit.ops.dispatch import has_twin
 from torchbandit.ops.profiles import Profile, evaluate, quick_distance
+from torchbandit.ops.triangle import Triangle
 
 # Variances below this share of the prior's are rounding error.
 LEAST_VARIANCE = 1e-16
-# From here a product is a third quicker with the points along its rows, which fill BLAS's tiles.
-MANY_POINTS = 64
 
 
 class Expansion(NamedTuple):
@@ -48,12 +47,14 @@ def moments(
 
     Arithmetic is in the dtype of `x`.
     """
-    state = expansion if x.dtype == torch.float64 else [part.to(x.dtype) for part in expansion]
+    state: Sequence[Tensor] = expansion
+    if x.dtype != torch.float64:
+        state = [*(part.float() for part in expansion[:-1]), expansion.whitener]
 
     def run(x: Tensor, *own: Tensor) -> list[Tensor]:
         weight = own[0].unsqueeze(-1) if isinstance(alpha, Tensor) else alpha
         chunk = Expansion(*own[isinstance(alpha, Tensor) :])
-        mean, spread, slopes = _Evaluator(chunk, profile, weight)(x, gradient)
+        mean, spread, slopes = _Evaluator(chunk, profile, weight, x)(x, gradient)
         results = [mean.squeeze(-1).add_(chunk.level)]
         if spread is not None:
             results.append(spread.squeeze(-1).mul_(chunk.outputscale))
@@ -80,7 +81,7 @@ def ascend_bound(
         # Even without gradients, autograd's bookkeeping costs a tenth of each small operation.
         with torch.inference_mode():
             by_moves = Expansion(torch.addcmul(offset, x, scale), scale * reach, *rest)
-            bound = _Evaluator(by_moves, profile, weight).bound
+            bound = _Evaluator(by_moves, profile, weight, x).bound
             reached, values = ascend(bound, x, terrain._replace(reach=reach), steps)
         return [reached.clone(), values + by_moves.level]
 
@@ -92,7 +93,7 @@ class _Evaluator:
     """Does once whatever the points do not change: for one problem, operations are the cost."""
 
     def __init__(
-        self, expansion: Expansion, profile: Profile, alpha: float | Tensor | None
+        self, expansion: Expansion, profile: Profile, alpha: float | Tensor | None, like: Tensor
     ) -> None:
         self.expansion, self.profile, self.alpha = expansion, profile, alpha
         self.unit = profile.slope_unit
@@ -101,7 +102,7 @@ class _Evaluator:
             self.outputscale = expansion.outputscale.unsqueeze(-1)
             self.inverse_scale = self.outputscale.reciprocal()
             self.least = self.inverse_scale * LEAST_VARIANCE
-            self.transposed = expansion.whitener.mT
+            self.triangle = Triangle(expansion.whitener, like)
 
     @cached_property
     def weight(self) -> Float[Tensor, "B #m 1"]:
@@ -115,19 +116,18 @@ class _Evaluator:
 
     def __call__(self, x: Tensor, gradient: bool) -> tuple[Tensor, Any, Any]:
         """The mean less its level and std / outputscale, each `[B, m, 1]`, and the gradient."""
-        offset, scale, points, _, curvature, coefficients, _, whitener = self.expansion
+        offset, scale, points, _, curvature, coefficients, _, _ = self.expansion
         query = torch.addcmul(offset, x, scale)
         correlation, slope = evaluate(self.profile, quick_distance(query, points, self.profile))
         mean = torch.bmm(correlation, self.column).baddbmm_(query * query, self.bend)
         spread = None
         if self.alpha is not None:
-            if gradient or x.shape[1] < MANY_POINTS:
-                whitened = torch.bmm(correlation, self.transposed)
+            if gradient:
+                whitened = self.triangle.whiten(correlation)
                 norm = torch.linalg.vector_norm(whitened, 2, -1, True)
-                slack = torch.addcmul(self.inverse_scale, norm, norm, value=-1)
             else:
-                squares = torch.bmm(whitener, correlation.mT).square_()
-                slack = self.inverse_scale - squares.sum(1).unsqueeze(2)
+                norm = self.triangle.norm(correlation)
+            slack = torch.addcmul(self.inverse_scale, norm, norm, value=-1)
             spread = slack.clamp_min_(self.least).sqrt_()
         if not gradient:
             return mean, spread, None
@@ -137,7 +137,7 @@ class _Evaluator:
             weights = slope * coefficients
         else:
             whitened *= self.weight / spread
-            weights = torch.baddbmm(coefficients, whitened, whitener, alpha=-1).mul_(slope)
+            weights = self.triangle.subtracted(coefficients, whitened).mul_(slope)
         bent = torch.add(curvature, weights.sum(-1, True), alpha=self.unit).mul_(query)
         slopes = bent.baddbmm_(weights, points, beta=2, alpha=-2 * self.unit).mul_(scale)
         return mean, spread, slopes
