@@ -5,6 +5,7 @@ B problems, n observations, m query points, M arms, d features, P hyperparameter
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
@@ -51,6 +52,18 @@ def take(values: Float[Tensor, "B m d"], index: Int[Tensor, "B k"]) -> Float[Ten
 def row_times(row: Float[Tensor, "B n"], matrix: Float[Tensor, "B n m"]) -> Float[Tensor, "B m"]:
     """Row vector times matrix, which BLAS does several times faster than matrix times column."""
     return torch.bmm(row.unsqueeze(1), matrix).squeeze(1)
+
+
+def kept(values: Float[Tensor, "*shape"], where: Tensor, otherwise: float) -> Tensor:
+    """`values.where(where, otherwise)`, less the launch that makes a tensor of the number."""
+    return values.where(where, constant(otherwise, values.device))
+
+
+@lru_cache(maxsize=16)
+def constant(value: float, device: torch.device) -> Float[Tensor, ""]:
+    """Never write to it."""
+    with torch.inference_mode(False):
+        return torch.full((), value, dtype=DOUBLE, device=device)
 
 
 def needs_gradient(*tensors: Tensor) -> bool:

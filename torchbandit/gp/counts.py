@@ -9,7 +9,7 @@ Numbers = Int[np.ndarray, " B"]
 Flags = Bool[np.ndarray, " B"]
 
 # Refits are 1, 2, 4, ... trials apart, which doubles at this many rows and at each doubling after.
-FIRST_PAUSE = 16
+FIRST_PAUSE = 12
 
 
 class Counts(NamedTuple):

@@ -13,6 +13,7 @@ from torchbandit.gp.observations import Observations
 from torchbandit.gp.prior import Hyperparameters
 from torchbandit.gp.scaling import Scaling
 from torchbandit.ops.factor import LEAST_NOISE, next_row
+from torchbandit.tensors import kept
 
 # Past this many rows that can fail, and a problem gets 100 times more noise, a few times over.
 SURE_ROWS, RETRIES = 512, 3
@@ -32,7 +33,7 @@ def row_noise(
         noise = torch.where(rows.known, 1.0 if scaling is None else scaling.scale**-2, noise)
     if rows.any_known or rows.any_merged:
         noise = noise / rows.weight.clamp_min(1 / EMPTY_NOISE)
-    return noise.where(counted, EMPTY_NOISE)
+    return kept(noise, counted, EMPTY_NOISE)
 
 
 def decay(hyper: Hyperparameters, first: Tensor, second: Tensor) -> Float[Tensor, "B m n"]:

@@ -53,7 +53,7 @@ def log_marginal_likelihood(posterior: Posterior) -> Float[Tensor, " B"]:
 def log_jacobian(targets: Targets, rows: Observations) -> Float[Tensor, " B"]:
     """What turns a log density of targets into one of rewards."""
     assert targets.scaling is not None
-    _, slope = targets.scaling.invert(targets.values)
+    _, slope = targets.scaling.invert(targets.values, targets.lowest)
     return -(slope.log() * rows.weight.where(~rows.known, 1) * targets.counted).sum(1)
 
 

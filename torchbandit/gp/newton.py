@@ -17,8 +17,8 @@ from torchbandit.tensors import row_times
 
 # Added to the Hessian's diagonal: a constant, and a multiple of each gradient's size, which keeps a
 # parameter that is far from its mode from starving the others' steps.
-DAMPING, GRADIENT_DAMPING = 0.2, 0.7
-LONGEST_STEP = 2.0
+DAMPING, GRADIENT_DAMPING = 0.2, 0.5
+LONGEST_STEP = 3.0
 
 
 class NewtonPlan(NamedTuple):

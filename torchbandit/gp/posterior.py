@@ -18,7 +18,7 @@ from torchbandit.gp.solution import Solution, solve
 from torchbandit.ops.chunks import CUDA_BYTES
 from torchbandit.ops.moments import LEAST_VARIANCE, Expansion, moments
 from torchbandit.score import Points, Score, Values
-from torchbandit.tensors import needs_gradient, row_times, take
+from torchbandit.tensors import kept, needs_gradient, row_times, take
 
 
 class Prediction(NamedTuple):
@@ -136,7 +136,7 @@ class Posterior:
         """Under a warp, the mean is carried back through it, and the std by its slope there."""
         mean, std = prediction
         if (scaling := self.solution.targets.scaling if self.prior.learns else None) is not None:
-            mean, slope = scaling.invert(mean)
+            mean, slope = scaling.invert(mean, self.solution.targets.lowest)
             std = std * slope
         return Prediction(mean * self.prior.sign, std)
 
@@ -180,7 +180,7 @@ class Posterior:
             mean = torch.addcmul(targets.values, noise, weights, value=-1)
         else:
             mean = self.mean(self._actions[:, :told])
-        return mean.where(targets.counted, -torch.inf)
+        return kept(mean, targets.counted, -torch.inf)
 
     @property
     def _actions(self) -> Points:

@@ -4,10 +4,11 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from torchbandit.gp.observations import Observations
+from torchbandit.tensors import kept
 
 # A gap this many times the range of the rewards above it is a cliff, as when a run diverges.
 # Up to three readings below it are accidents, and are left out. Any more are a pattern, and count.
@@ -36,7 +37,6 @@ class Scaling(NamedTuple):
     scale: Tensor
     floor: Tensor
     varied: Tensor
-    lowest: Tensor
     # The third worst reward's distance from the best, as a share of the worst one's. It is near 1
     # where bad actions are all about as bad, and near 0 under a heavy tail.
     evenness: Tensor
@@ -46,7 +46,7 @@ class Scaling(NamedTuple):
             _warp(reward - self.knee, self.reach, self.bite, self.bottom) - self.shift
         ) / self.scale
 
-    def invert(self, target: Float[Tensor, "B m"]) -> tuple[Tensor, Tensor]:
+    def invert(self, target: Float[Tensor, "B m"], lowest: Tensor) -> tuple[Tensor, Tensor]:
         """The reward, and its derivative by the target.
 
         Below the `lowest` target the exponential would turn mild doubt into absurd rewards, so
@@ -54,7 +54,7 @@ class Scaling(NamedTuple):
         """
         linear = target * self.scale + self.shift
         depth, seen = (
-            (value * self.bite).relu() for value in (linear, self.lowest * self.scale + self.shift)
+            (value * self.bite).relu() for value in (linear, lowest * self.scale + self.shift)
         )
         beyond, growth = (depth - seen).clamp_min(0), depth.minimum(seen).exp()
         reward = linear.where(depth == 0, self.reach * (1 - growth * (1 + beyond.log1p())))
@@ -68,42 +68,36 @@ class Targets(NamedTuple):
     counted: Bool[Tensor, "B n"]
     scaling: Scaling | None
 
+    @property
+    def lowest(self) -> Float[Tensor, "B 1"]:
+        return self.values.amin(1, keepdim=True)
+
 
 def targets_of(rows: Observations, scaling: Scaling | None) -> Targets:
     if scaling is None:
         return Targets(rows.reward, rows.present, None)
     counted = _counted(rows, scaling.floor)
-    values = scaling.apply(rows.reward).where(counted, 0)
-    return Targets(values, counted, scaling._replace(lowest=values.amin(1, keepdim=True)))
+    return Targets(kept(scaling.apply(rows.reward), counted, 0), counted, scaling)
 
 
 def standardise(rows: Observations, warped: Bool[Tensor, "B 1"]) -> Targets:
     """Compress the rewards below the median where `warped`, then centre and scale them."""
     last = rows.present.sum(1, keepdim=True).sub_(1).clamp_min_(0)
-    ranked = rows.reward.where(rows.present, torch.inf).sort(1).values.nan_to_num(posinf=0.0)
+    ranked = kept(rows.reward, rows.present, torch.inf).sort(1).values.nan_to_num(posinf=0.0)
     middle = last >> 1
     knee, best = ranked.gather(1, middle), ranked.gather(1, last)
-
-    # Below each reading of the lower half, the level at which a cliff would start. The lowest
-    # reading counts as being above one, whose level awaits later accidents.
-    place, gaps, few = (part[: rows.n] for part in _gaps(1 << rows.n.bit_length(), ranked.device))
-    ranges = best - ranked
-    levels = torch.addcmul(ranked, ranges, gaps, value=-1)
-    below = torch.nn.functional.pad(ranked, (1, -1), value=-torch.inf)
-    cliff = (below < levels) & (place <= middle) & (ranges > 0)
-    floor = levels.where(cliff & few, -torch.inf).amax(1, keepdim=True).detach()
-    span = ranges.where(cliff, torch.inf).amin(1, keepdim=True).nan_to_num(posinf=0.0)
+    ranges, lead = best - ranked, best - knee
+    floor, span = _cliffs(ranked, ranges, middle)
     counted = _counted(rows, floor)
 
     evenness = (ranges.gather(1, middle.clamp_max(2)) / span.clamp_min(1e-300)).clamp_max(1)
     least = (evenness**4 * EVEN_REACH).clamp_min(LEAST_REACH)
-    reach = torch.maximum((best - knee) * REACH, span * least)
+    reach = torch.maximum(lead * REACH, span * least)
     warped = warped & (reach > 0)
-    reach = reach.where(warped, 1)
-    bite = (warped / reach).neg()
+    reach = kept(reach, warped, 1)
+    bite = warped / -reach
     # A smooth function cannot fall off a cliff, so the warp stops one range below its edge.
-    steep = warped & (ranges[:, :1] > span)
-    bottom = torch.add(best - knee, span, alpha=-2).where(steep, -torch.inf)
+    bottom = kept(torch.add(lead, span, alpha=-2), warped & (ranges[:, :1] > span), -torch.inf)
     values = _warp((rows.reward - knee) * counted, reach, bite, bottom)
     count = counted.sum(1, keepdim=True).clamp_min_(1)
     shift = values.sum(1, keepdim=True) / count
@@ -113,13 +107,24 @@ def standardise(rows: Observations, warped: Bool[Tensor, "B 1"]) -> Targets:
         repeats, scatter = rows.replicates
         variance = variance + scatter / repeats.clamp_min(1)
     varied = variance > 0
-    scale = variance.where(varied, 1).sqrt()
-    values = values / scale
-    lowest = values.amin(1, keepdim=True)
-    scaling = Scaling(
-        knee, reach, warped, bite, bottom, shift, scale, floor, varied, lowest, evenness
-    )
-    return Targets(values, counted, scaling)
+    scale = kept(variance, varied, 1).sqrt()
+    scaling = Scaling(knee, reach, warped, bite, bottom, shift, scale, floor, varied, evenness)
+    return Targets(values / scale, counted, scaling)
+
+
+def _cliffs(
+    ranked: Float[Tensor, "B n"], ranges: Float[Tensor, "B n"], middle: Int[Tensor, "B 1"]
+) -> tuple[Float[Tensor, "B 1"], Float[Tensor, "B 1"]]:
+    """The level below which readings are accidents, and the range of those above every cliff."""
+    n = ranked.shape[1]
+    place, gaps, few = (part[:n] for part in _gaps(1 << n.bit_length(), ranked.device))
+    # Below each reading of the lower half, the level at which a cliff would start. The lowest
+    # reading counts as being above one, whose level awaits later accidents.
+    levels = torch.addcmul(ranked, ranges, gaps, value=-1)
+    below = torch.nn.functional.pad(ranked, (1, -1), value=-torch.inf)
+    cliff = (below < levels) & (place <= middle) & (ranges > 0)
+    floor = kept(levels, cliff & few, -torch.inf).amax(1, keepdim=True).detach()
+    return floor, kept(ranges, cliff, torch.inf).amin(1, keepdim=True).nan_to_num(posinf=0.0)
 
 
 def _counted(rows: Observations, floor: Tensor) -> Bool[Tensor, "B n"]:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from torchbandit.gp.export import ExportedGP, to_gpytorch
 from torchbandit.gp.posterior import Posterior
-from torchbandit.gp.scaling import Scaling
+from torchbandit.gp.scaling import Scaling, Targets
 from torchbandit.ops.first_order import first_order
 from torchbandit.ops.profiles import Profile
 from torchbandit.spaces.base import Actions
@@ -67,9 +67,11 @@ class _Normal(GPyTorchPosterior):
 class _Outcomes(OutcomeTransform):
     """reward = sign · scaling.invert(target). A posterior goes through by the delta method."""
 
-    def __init__(self, scaling: Scaling | None, sign: int) -> None:
+    def __init__(self, targets: Targets, problem: int, scaled: bool, sign: int) -> None:
         super().__init__()
-        self.scaling, self.sign = scaling, sign
+        self.scaling, self.lowest, self.sign = None, targets.lowest[problem, 0], sign
+        if scaled and targets.scaling is not None:
+            self.scaling = Scaling(*(part[problem, 0] for part in targets.scaling))
 
     @property
     def _is_linear(self) -> bool:
@@ -78,7 +80,7 @@ class _Outcomes(OutcomeTransform):
     def _invert(self, target: Tensor) -> tuple[Tensor, Tensor]:
         if self.scaling is None:
             return target * self.sign, torch.ones_like(target)
-        reward, slope = self.scaling.invert(target)
+        reward, slope = self.scaling.invert(target, self.lowest)
         return reward * self.sign, slope
 
     def forward(
@@ -118,13 +120,9 @@ class BanditModel(ExportedGP, GPyTorchModel, FantasizeMixin):
         self.mean_module, self.covar_module = exported.mean_module, exported.covar_module
         self.time_module = exported.time_module
         self.input_transform = _Inputs(posterior, problem, users_units)
-        scaling = posterior.solution.targets.scaling if users_units else None
-        if scaling is not None:
-            scaling = Scaling(*(part[problem, 0] for part in scaling))
         # A model that does not learn is exported with the user's sign, and one that does without.
-        self.outcome_transform = _Outcomes(
-            scaling, prior.sign if prior.learns == users_units else 1
-        )
+        sign = prior.sign if prior.learns == users_units else 1
+        self.outcome_transform = _Outcomes(posterior.solution.targets, problem, users_units, sign)
         self._has_transformed_inputs = True
         self._original_train_inputs = _observed(posterior, problem, users_units)
         if prior.profile is Profile.MATERN12:

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchbandit.ops.triton.tiles import block, constant, line, padded, product, store_block, tiles
+from torchbandit.ops.triton.tiles import block, line, padded, product, store_block, tiles
+from torchbandit.tensors import constant
 
 # Problems and arms in a tile, warps, and loads in flight.
 TILE = (32, 16, 2, 3)

@@ -18,7 +18,6 @@ from torchbandit.ops.profiles import Profile
 from torchbandit.ops.triton.profiles import evaluate
 from torchbandit.ops.triton.tiles import (
     block,
-    constant,
     line,
     number,
     padded,
@@ -26,6 +25,7 @@ from torchbandit.ops.triton.tiles import (
     store_block,
     tiles,
 )
+from torchbandit.tensors import constant
 
 LEAST_VARIANCE = tl.constexpr(reference.LEAST_VARIANCE)
 FIRST_MOVE = tl.constexpr(climb.FIRST_MOVE)
@@ -236,7 +236,7 @@ class _Launch:
 
 
 def _weights(alpha: float | Tensor | None, device: torch.device) -> tuple[Tensor, int]:
-    """One alpha for all, with a stride of 0, or one each."""
+    """One alpha for all, with a stride of 0, or one each. A bare float would pass as float32."""
     return (
         (alpha.contiguous(), 1)
         if isinstance(alpha, Tensor)

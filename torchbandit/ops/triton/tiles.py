@@ -3,9 +3,6 @@
 Sizes are run-time arguments, never specialised on, since each new size would compile afresh.
 """
 
-from functools import lru_cache
-
-import torch
 import triton
 import triton.language as tl
 
@@ -17,12 +14,6 @@ def padded(size: int, least: int = 16) -> int:
 
 def tiles(size: int, tile: int) -> int:
     return -(-size // tile)
-
-
-@lru_cache(maxsize=4)
-def constant(value: float, device: torch.device) -> torch.Tensor:
-    """A float passed to a kernel directly would be rounded to float32."""
-    return torch.full((), value, dtype=torch.float64, device=device)
 
 
 @triton.jit
