@@ -129,14 +129,16 @@ def test_best_follows_the_posterior_mean_and_not_luck():
 def test_the_goal_is_expected_reward_although_disasters_are_rare(policy):
     """The best typical reward is at x = 1, and the best mean at x = 0."""
     random = np.random.default_rng(0)
-    bandit = tb.Bandit(tb.Box([0], [1]), policy, problems=8, device="cpu")
+    bandit = tb.Bandit(tb.Box([0], [1]), policy, problems=16, device="cpu")
 
     def pay(x):
-        return 0.5 + 0.5 * x[:, 0] - 101 * (torch.tensor(random.random(8)) < 0.05 * x[:, 0])
+        return 0.5 + 0.5 * x[:, 0] - 101 * (torch.tensor(random.random(16)) < 0.05 * x[:, 0])
 
-    played = play(bandit, pay, 400)[..., 0]
-    assert (bandit.best().x < 0.5).double().mean() > 0.6
-    assert (played[:, -130:] < 0.5).double().mean() > 0.65
+    played = play(bandit, pay, 450)[..., 0]
+    assert (bandit.best().x < 0.5).double().mean() > 0.8
+    assert (played[:, -150:] < 0.5).double().mean() > 0.75
+    # The mean is a straight line, so narrow dips would be the losses blamed on their places.
+    assert bandit.model.covar_module.base_kernel.lengthscale.min() > 0.05
 
 
 def test_a_joint_draw_on_2000_points_has_the_posteriors_variance():

@@ -12,13 +12,16 @@ from torchbandit.gp.kernels import Stationary
 from torchbandit.gp.parameters import Vector
 from torchbandit.gp.posterior import Posterior
 from torchbandit.gp.prior import Prior
+from torchbandit.gp.scaling import QUIET
 from torchbandit.ops.profiles import correlation
-from torchbandit.tensors import row_times
+from torchbandit.tensors import kept, row_times
 
 # Added to the Hessian's diagonal: a constant, and a multiple of each gradient's size, which keeps a
 # parameter that is far from its mode from starving the others' steps.
 DAMPING, GRADIENT_DAMPING = 0.2, 0.5
 LONGEST_STEP = 3.0
+# A little over the normal's 3, which chance would often pass.
+USUAL_KURTOSIS = 5.0
 
 
 class NewtonPlan(NamedTuple):
@@ -64,8 +67,8 @@ def plan_newton(prior: Prior) -> NewtonPlan | None:
     return NewtonPlan(centre, precision, routing)
 
 
-def newton_step(posterior: Posterior, plan: NewtonPlan) -> Vector:
-    """A damped step towards the mode.
+def newton_step(posterior: Posterior, plan: NewtonPlan, wary: bool = False) -> Vector:
+    """A damped step towards the mode. A `wary` one is slow to blame rare losses on their places.
 
     With a = K⁻¹r, the loss has the gradient ½ tr((K⁻¹ - a aᵀ) ∂ᵢK). For its Hessian stands the
     average information ½ (∂ᵢK a)ᵀ K⁻¹ (∂ⱼK a), which is positive and costs O(n²) a parameter.
@@ -113,7 +116,11 @@ def newton_step(posterior: Posterior, plan: NewtonPlan) -> Vector:
     directions.insert(0, torch.bmm(pushed.mul_(unit.unsqueeze(-1)), whitener.mT))
     excess *= slope
     spread = (squares * excess.sum(1, keepdim=True)).sub_(torch.bmm(p, excess).mul_(p))
-    gradients.insert(0, spread.sum(2).mul_(unit).mul_(2))
+    gradients.insert(0, spread.sum(2).mul_(2 * unit))
+    if wary:
+        trust = kept(_trust(z, counted), (gradients[0] > 0) & (hyper.noise > QUIET), 1)
+        gradients[0] *= trust
+        directions[0] *= trust.sqrt_().unsqueeze(2)
 
     stacked = torch.cat(directions, 1)
     information, gradient = torch.bmm(stacked, stacked.mT), torch.cat(gradients, 1)
@@ -132,3 +139,16 @@ def newton_step(posterior: Posterior, plan: NewtonPlan) -> Vector:
     hessian.diagonal(dim1=1, dim2=2).add_(gradient.abs(), alpha=GRADIENT_DAMPING).add_(DAMPING)
     step = torch.linalg.solve_ex(hessian, gradient).result.nan_to_num_(0, 0, 0)
     return step / step.abs().amax(1, keepdim=True).clamp_min_(LONGEST_STEP).div_(-LONGEST_STEP)
+
+
+def _trust(residuals: Float[Tensor, "B n"], counted: Tensor) -> Float[Tensor, "B 1"]:
+    """The share of the evidence for shorter lengthscales that counts, under noise.
+
+    A short lengthscale can explain a chance loss as a narrow dip, which a policy then never plays
+    again, so nothing corrects it. Evidence about a variance is overstated by about the residuals'
+    kurtosis over the normal's. Only losses count here, since a lucky place does get played again.
+    """
+    squares = residuals * residuals
+    losses = torch.linalg.vector_norm(squares * (residuals < 0), 2, 1, True)
+    normal = (squares.sum(1, True) / losses).square_().div_(counted.sum(1, True))
+    return normal.mul_(USUAL_KURTOSIS / 2).clamp_max_(1)

@@ -11,13 +11,11 @@ from torchbandit.gp.newton import NewtonPlan, newton_step
 from torchbandit.gp.observations import Observations
 from torchbandit.gp.posterior import Posterior
 from torchbandit.gp.prior import Hyperparameters, Prior
-from torchbandit.gp.scaling import Targets, standardise, targets_of
+from torchbandit.gp.scaling import QUIET, Targets, standardise, targets_of
 
 Mask = Bool[Tensor, "#B 1"]
 
-# The warp is on while the noise variance of a standardised reward is under this.
-QUIET = 0.1
-# A full fit also turns it off if that gains this many nats an observation.
+# A full fit turns the warp off if that gains this many nats an observation.
 PLAIN_EVIDENCE = 0.25
 SCOUTED_ROWS = 400
 
@@ -43,7 +41,8 @@ def stepped(
             # The old factor, extended, serves for the step, so a refit factorises only once.
             own = targets if unmerged is rows else targets_of(unmerged, scaling)
             current = old.solved(unmerged, old.grown(unmerged, own.counted), own)
-        vector = torch.addcmul(hyper.vector, newton_step(current, plan), where & scaling.varied)
+        step = newton_step(current, plan, wary=True)
+        vector = torch.addcmul(hyper.vector, step, where & scaling.varied)
     if unmerged is not rows:
         vector = with_replicate_noise(prior, vector, rows, scaling.scale).where(where, vector)
     return prior.bind(vector, hyper.frame, hyper.warped)

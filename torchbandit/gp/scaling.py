@@ -17,6 +17,8 @@ LONE_GAP, CLIFF_GAP, MOST_ACCIDENTS = 1e2, 5e3, 3
 # distance shrinks, which magnifies the summit, down to a share of the whole range. Magnifying hides
 # other summits, so without a heavy tail to tame, that share is far larger.
 REACH, LEAST_REACH, EVEN_REACH = 2.0, 3e-3, 0.6
+# The warp is on while the noise variance of a standardised reward is under this.
+QUIET = 0.1
 
 
 class Scaling(NamedTuple):
