@@ -111,3 +111,17 @@ def test_a_users_prior_and_frozen_parameters_are_respected():
     bandit.observe(x, np.sin(9 * x))
     assert bandit.model.covar_module.base_kernel.lengthscale.item() == pytest.approx(3, rel=0.02)
     assert bandit.model.covar_module.outputscale.item() == pytest.approx(0.25)
+
+
+def test_kernels_that_share_a_parameter_keep_sharing_it():
+    first, second = gpytorch.kernels.RQKernel(), gpytorch.kernels.RQKernel()
+    second.raw_lengthscale = first.raw_lengthscale
+    x = np.linspace(0, 1, 20)
+    bandit = tb.Bandit(tb.Box([0], [1]), model=tb.GP(first + second, warp=False))
+    bandit.observe(x, np.sin(9 * x) + 0.1 * np.cos(90 * x))
+    model, between = bandit.model, torch.tensor(x[:-1, None] + 0.02)
+    first, second = model.covar_module.kernels
+    assert first.lengthscale.item() == second.lengthscale.item() != pytest.approx(0.693, abs=0.01)
+    np.testing.assert_allclose(
+        bandit.posterior()(between[None]).mean[0], model(between).mean.detach(), atol=1e-8
+    )

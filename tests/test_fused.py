@@ -1,10 +1,11 @@
 """Each Triton twin against its reference: on CUDA where there is one, else in the interpreter."""
 
-import json
 import os
+import re
 import subprocess
 import sys
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
@@ -121,27 +122,16 @@ def test_random_numbers_are_identical(salt):
     assert torch.equal(*both(hashing.hashed_uniform, keys, salt, 301))
 
 
-COMPILE = """
-import json, sys, torch, triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from torchbandit.ops.triton.moments import SIZES, _ascend_bound
-
-constants = dict(PROFILE=5, SLOPE_UNIT=-0.08, FEATURES=16, POINTS=16, ROWS=16)
-signature = dict.fromkeys(_ascend_bound.arg_names, "*fp64")
-signature |= dict.fromkeys([*SIZES, "steps"], "i32") | dict.fromkeys(constants, "constexpr")
-kernel = triton.compile(
-    ASTSource(_ascend_bound, signature, constants), GPUTarget("cuda", 90, 32), {"num_warps": 1}
-)
-print(json.dumps(len(kernel.asm["cubin"])))
-"""
-
-
-@pytest.mark.skipif(DEVICE == "cuda", reason="the other tests compile every kernel")
-def test_main_kernel_compiles_for_a_gpu(tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile every kernel")
+def test_every_kernel_compiles_for_a_gpu(tmp_path, request):
     done = subprocess.run(
-        [sys.executable, "-c", COMPILE], env=environment, capture_output=True, text=True
+        [sys.executable, "-m", "tests.compile_kernels"],
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
+        cwd=request.config.rootpath,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) > 1000
+    sources = (request.config.rootpath / "torchbandit/ops/triton").glob("*.py")
+    launched = re.findall(r"(_\w+)\[(?:\(|launch|grid)", "".join(map(Path.read_text, sources)))
+    assert {line.split()[0] for line in done.stdout.splitlines()} == set(launched)

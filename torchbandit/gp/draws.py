@@ -30,10 +30,9 @@ def joint_draw(posterior: Posterior, x: Points, stream: Stream, draws: int = 1) 
     """Exact draws `[B, draws, m]` at the points `x`."""
     if x.shape[1] > MOST_JOINT_POINTS:
         raise ValueError(f"a joint draw takes at most {MOST_JOINT_POINTS} points, not {x.shape[1]}")
-    mean, covariance = posterior.joint(x)
+    mean, covariance = posterior.joint_in_parts(x)
     size = posterior.hyper.kernel.diagonal(posterior.inputs(x)).detach()
-    root = Root.of(lambda rows, columns: covariance[:, rows, columns].clone(), size)
-    return mean.unsqueeze(1) + root.colour(stream.normal(draws, x.shape[1]))
+    return mean.unsqueeze(1) + Root.of(covariance, size).colour(stream.normal(draws, x.shape[1]))
 
 
 def can_draw_arms(posterior: Posterior) -> bool:

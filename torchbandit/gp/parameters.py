@@ -28,6 +28,8 @@ class Parameters:
                 prior.load_state_dict(prior.state_dict())
         self.features = features
         self._named = dict(modules.named_parameters())
+        # A parameter that modules share has several names. Looking for those in each call is slow.
+        self._every_name = dict(modules.named_parameters(remove_duplicate=False))
         self._slots: dict[int, slice] = {}
         size = 0
         for raw in self._named.values():
@@ -48,10 +50,7 @@ class Parameters:
         return raw if constraint is None else constraint.transform(raw)
 
     def named(self, vector: Float[Tensor, "*B P"]) -> dict[str, Tensor]:
-        return {
-            name: vector[..., self.slot(raw)].reshape((*vector.shape[:-1], *raw.shape))
-            for name, raw in self._named.items()
-        }
+        return {name: self._shaped(vector, raw) for name, raw in self._named.items()}
 
     def call(self, vector: Vector, action: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """`action(modules, *inputs)`, with a leading axis of problems on inputs and result."""
@@ -114,7 +113,11 @@ class Parameters:
     def _call(self, vector: Tensor, action: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         if vector.shape[:-1] != self.modules.covar_module._batch_shape:
             self.modules.set_batch_shape(vector.shape[:-1])
-        return functional_call(self.modules, self.named(vector), (action, *inputs))
+        values = {name: self._shaped(vector, raw) for name, raw in self._every_name.items()}
+        return functional_call(self.modules, values, (action, *inputs), tie_weights=False)
+
+    def _shaped(self, vector: Float[Tensor, "*B P"], raw: Tensor) -> Tensor:
+        return vector[..., self.slot(raw)].reshape((*vector.shape[:-1], *raw.shape))
 
     def _call_each(self, vector: Vector, action: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         problems = zip(vector, *inputs, strict=True)

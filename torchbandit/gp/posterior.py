@@ -1,6 +1,6 @@
 """A batch of Gaussian processes after their observations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -126,11 +126,19 @@ class Posterior:
 
     def joint(self, x: Points) -> tuple[Values, Float[Tensor, "B m m"]]:
         """The mean and the covariance matrix."""
+        mean, part = self.joint_in_parts(x)
+        return mean, part(slice(None), slice(None))
+
+    def joint_in_parts(self, x: Points) -> tuple[Values, Callable[[slice, slice], Tensor]]:
+        """The mean, and a function that works out some rows and columns of the covariance."""
         inputs = self.inputs(x)
         mean, whitened = self._conditioned(inputs)
-        return mean, torch.baddbmm(
-            self.hyper.kernel(inputs, inputs), whitened, whitened.mT, alpha=-1
-        )
+
+        def part(rows: slice, columns: slice) -> Tensor:
+            prior = self.hyper.kernel(inputs[:, rows], inputs[:, columns])
+            return prior.baddbmm_(whitened[:, rows], whitened[:, columns].mT, alpha=-1)
+
+        return mean, part
 
     def in_reward_units(self, prediction: Prediction) -> Prediction:
         """Under a warp, the mean is carried back through it, and the std by its slope there."""

@@ -7,7 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-PANEL = 128
+# Narrow panels skip more of the upper triangle, and many cost launches.
+LEAST_WIDTH, MOST_PANELS = 64, 32
 
 
 class Root(NamedTuple):
@@ -22,11 +23,12 @@ class Root(NamedTuple):
         Each problem gets the least jitter that it needs, beside its largest `variance`.
         """
         jitter = 1e-12 * variance.amax(1, keepdim=True)
+        step = max(LEAST_WIDTH, -(-variance.shape[1] // MOST_PANELS))
         for _ in range(6):
             panels: list[Tensor] = []
             failed = torch.zeros_like(jitter, dtype=torch.bool)
-            for start in range(0, variance.shape[1], PANEL):
-                block = part(slice(start, None), slice(start, start + PANEL))
+            for start in range(0, variance.shape[1], step):
+                block = part(slice(start, None), slice(start, start + step))
                 _, height, width = block.shape
                 for earlier in panels:
                     block.baddbmm_(left := earlier[:, -height:], left[:, :width].mT, alpha=-1)
@@ -47,7 +49,8 @@ class Root(NamedTuple):
     def colour(self, standard: Float[Tensor, "*B k m"]) -> Float[Tensor, "*B k m"]:
         """Each row times Lᵀ. A root of one problem serves any number."""
         total = torch.zeros_like(standard)
-        for own, panel in zip(standard.split(PANEL, -1), self.panels, strict=True):
+        parts = standard.split(self.panels[0].shape[2], -1)
+        for own, panel in zip(parts, self.panels, strict=True):
             total[..., -panel.shape[1] :] += own @ panel.squeeze(0).mT
         return total
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -32,7 +33,14 @@ def superpose_plainly(
 ) -> list[Tensor]:
     """The same in one piece, open to autograd."""
     angle = torch.baddbmm(phase, x, frequency.mT)
-    results = [torch.bmm(amplitude, angle.cos().mT).squeeze(1)]
+    results = [torch.bmm(amplitude, _cosine(angle).mT).squeeze(1)]
     if gradient:
         results.append(torch.bmm(angle.sin().mul_(amplitude), frequency).neg_())
     return results
+
+
+def _cosine(angle: Tensor) -> Tensor:
+    """On a CPU, NumPy's is up to three times quicker in float32, and far slower in float64."""
+    if angle.is_cuda or angle.dtype != torch.float32 or angle.requires_grad:
+        return angle.cos()
+    return torch.from_numpy(np.cos(angle.numpy()))
