@@ -2,7 +2,7 @@
 
 from torchbandit.lazy import exports
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "ABTest": "identify.ab_test",

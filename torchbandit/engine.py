@@ -24,8 +24,9 @@ Context = Float[Tensor, "B c"] | None
 LEAST_CUDA_PROBLEMS = 16
 # Unabsorbed observations are joined when this many wait, so that they cost no Python memory.
 MOST_WAITING = 256
-# The initial design spans this share of each side. Corners are costly, and teach the least.
-DESIGN_SIZE, DESIGN_WIDTH = 5, 0.6
+# The initial design spans a share of each side. Corners are costly and teach the least, so with
+# many sides the share shrinks to keep this diagonal.
+DESIGN_SIZE, DESIGN_WIDTHS, DESIGN_DIAGONAL = 5, (0.3, 0.6), 0.9
 # The initial design grows to try this many levels of a category.
 MOST_LEVELS = 10
 
@@ -235,9 +236,8 @@ class Engine:
     def _design(self, round: Round) -> Actions:
         """No level of a category comes twice before all have come."""
         encoding, stream, turn = self.space.encoding, self.stream.child("design"), round.t - 1
-        unit = (
-            0.5 + (stream.spread(self.design_size, encoding.features)[:, turn] - 0.5) * DESIGN_WIDTH
-        )
+        width = float(np.clip(DESIGN_DIAGONAL / self.space.dimension**0.5, *DESIGN_WIDTHS))
+        unit = 0.5 + (stream.spread(self.design_size, encoding.features)[:, turn] - 0.5) * width
         levels = torch.zeros_like(unit)
         for own in encoding.categories:
             cycle, position = divmod(turn, size := own.stop - own.start)

@@ -32,7 +32,8 @@ from torchbandit.tensors import DOUBLE
 LOG_OUTPUTSCALE = (0.8, 1.2)
 LOG_NOISE = (-5.5, 3.0)
 CONSTANT = (0.0, 2.0)
-BEND = (0.5, 0.3)
+# A dome that is free to steepen keeps a run from summits near the edges.
+BEND = (0.35, 0.2)
 # Whoever lists arms has left the hopeless ones out, so their edges are not presumed worse.
 ARMS_BEND = (0.0, 0.1)
 LEAST_NOISE = 1e-10
