@@ -99,11 +99,12 @@ def test_the_default_finds_a_peak_that_its_model_rules_out():
     x = torch.tensor([0, 0.1, 0.2, 0.25, 0.4, 0.5, 0.7, 1] + [0.3] * 500).double().unsqueeze(1)
     bandit.observe(x, f(x).expand(4, -1))
     assert (bandit.predict([0.85]).std < 0.03).all()
-    for _ in range(150):
+    for _ in range(60):
         trial = bandit.ask()
         bandit.tell(trial, f(trial.x))
-    # Six rounds of pure exploration fall in this time, so one run may step over the peak.
-    assert (f(bandit.best().x) > 0.6).sum() >= 3
+    assert (f(bandit.best().x) > 0.69).all()
+    # The surprise has not left the model clinging to its parabola.
+    assert bandit.model.covar_module.base_kernel.lengthscale.max() < 0.3
 
 
 @pytest.mark.parametrize("name", dense.PROFILES)

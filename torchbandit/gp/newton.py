@@ -88,8 +88,8 @@ def newton_step(posterior: Posterior, plan: NewtonPlan, wary: bool = False) -> V
     noise_share = share(prior.modules.likelihood.noise_covar, "raw_noise", hyper.noise)
     learned = noise_share * ~rows.known if rows.any_known else noise_share
     z = posterior.solution.whitened
-    fit = counted.sum(1, True) - (z * z).sum(1, True)
-    gradients = [fit - noise_excess.sum(1, True), (noise_excess * learned).sum(1, True)]
+    count, misfit = counted.sum(1, True), (z * z).sum(1, True)
+    gradients = [count - misfit - noise_excess.sum(1, True), (noise_excess * learned).sum(1, True)]
     # W ∂K a, using K a = r less the noise's part for the output scale.
     noise_part = noise * a
     whitened = torch.bmm(torch.stack([noise_part, noise_part * learned], 1), whitener.mT)
@@ -118,7 +118,7 @@ def newton_step(posterior: Posterior, plan: NewtonPlan, wary: bool = False) -> V
     spread = (squares * excess.sum(1, keepdim=True)).sub_(torch.bmm(p, excess).mul_(p))
     gradients.insert(0, spread.sum(2).mul_(2 * unit))
     if wary:
-        trust = kept(_trust(z, counted), (gradients[0] > 0) & (hyper.noise > QUIET), 1)
+        trust = kept(_trust(z, misfit, count), (gradients[0] > 0) & (hyper.noise > QUIET), 1)
         gradients[0] *= trust
         directions[0] *= trust.sqrt_().unsqueeze(2)
 
@@ -127,28 +127,28 @@ def newton_step(posterior: Posterior, plan: NewtonPlan, wary: bool = False) -> V
     if rows.any_merged:
         repeats, scatter = rows.replicates
         assert posterior.solution.targets.scaling is not None
-        misfit = scatter / (hyper.noise * posterior.solution.targets.scaling.scale.square())
+        scatter = scatter / (hyper.noise * posterior.solution.targets.scaling.scale.square())
         place = prior.features + 1
-        gradient[:, place, None] += (repeats - misfit) * noise_share
-        information[:, place, place, None] += torch.maximum(repeats, misfit) * noise_share
+        gradient[:, place, None] += (repeats - scatter) * noise_share
+        information[:, place, place, None] += torch.maximum(repeats, scatter) * noise_share
 
     gradient = torch.addmm(
         (hyper.vector - plan.centre) @ plan.precision, gradient, plan.routing, alpha=0.5
     )
     hessian = torch.add(plan.precision, plan.routing.T @ information @ plan.routing, alpha=0.5)
     hessian.diagonal(dim1=1, dim2=2).add_(gradient.abs(), alpha=GRADIENT_DAMPING).add_(DAMPING)
-    step = torch.linalg.solve_ex(hessian, gradient).result.nan_to_num_(0, 0, 0)
+    step = torch.linalg.solve_ex(hessian, gradient).result
+    # After a great surprise the loss is exponential, and a plain step cuts it by a factor of e only.
+    step.mul_((misfit / count).log_().clamp_min_(1)).nan_to_num_(0, 0, 0)
     return step / step.abs().amax(1, keepdim=True).clamp_min_(LONGEST_STEP).div_(-LONGEST_STEP)
 
 
-def _trust(residuals: Float[Tensor, "B n"], counted: Tensor) -> Float[Tensor, "B 1"]:
+def _trust(residuals: Float[Tensor, "B n"], misfit: Tensor, count: Tensor) -> Float[Tensor, "B 1"]:
     """The share of the evidence for shorter lengthscales that counts, under noise.
 
     A short lengthscale can explain a chance loss as a narrow dip, which a policy then never plays
     again, so nothing corrects it. Evidence about a variance is overstated by about the residuals'
     kurtosis over the normal's. Only losses count here, since a lucky place does get played again.
     """
-    squares = residuals * residuals
-    losses = torch.linalg.vector_norm(squares * (residuals < 0), 2, 1, True)
-    normal = (squares.sum(1, True) / losses).square_().div_(counted.sum(1, True))
-    return normal.mul_(USUAL_KURTOSIS / 2).clamp_max_(1)
+    losses = torch.linalg.vector_norm(residuals.clamp_max(0).square_(), 2, 1, True)
+    return (misfit / losses).square_().div_(count).mul_(USUAL_KURTOSIS / 2).clamp_max_(1)
