@@ -138,7 +138,7 @@ def newton_step(posterior: Posterior, plan: NewtonPlan, wary: bool = False) -> V
     hessian = torch.add(plan.precision, plan.routing.T @ information @ plan.routing, alpha=0.5)
     hessian.diagonal(dim1=1, dim2=2).add_(gradient.abs(), alpha=GRADIENT_DAMPING).add_(DAMPING)
     step = torch.linalg.solve_ex(hessian, gradient).result
-    # After a great surprise the loss is exponential, and a plain step cuts it by a factor of e only.
+    # After a great surprise the loss is exponential, and a plain step would only divide it by e.
     step.mul_((misfit / count).log_().clamp_min_(1)).nan_to_num_(0, 0, 0)
     return step / step.abs().amax(1, keepdim=True).clamp_min_(LONGEST_STEP).div_(-LONGEST_STEP)
 

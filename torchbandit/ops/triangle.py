@@ -8,7 +8,7 @@ from torch import Tensor
 
 MOST_PANELS, LEAST_ROWS = 8, 32
 # k panels repay their extra operations from k² times this many multiplications.
-CPU_WORK, CUDA_WORK = 2**17, 2**28
+CPU_WORK, CUDA_WORK = 2**19, 2**28
 # From here a product is a third quicker with the points along its rows, which fill BLAS's tiles.
 MANY_POINTS = 64
 
