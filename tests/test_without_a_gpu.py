@@ -151,15 +151,16 @@ def test_a_study_matches_the_cpus(name, tmp_path):
     ("env", "policy", "kernels"),
     [
         (tb.Env(waves, BOX, 0.1), tb.Thompson(), {"superpose", "correlation", "hashed_uniform"}),
+        (tb.Env(waves, BOX, 0.1), tb.UCB(), {"moments", "ascend_bound", "next_row"}),
         (tb.envs.GPSample(ARMS, RBFKernel(), 0.1), tb.UCB(), {"absorb", "sweep"}),
     ],
-    ids=["box", "arms"],
+    ids=["paths", "bounds", "arms"],
 )
 def test_the_twins_match_the_cpu_inside_a_study(env, policy, kernels):
     options = {"model": getattr(env, "model", None), "recommend": False}
-    expected = tb.simulate(env, policy, 1, 6, device="cpu", **options)
+    expected = tb.simulate(env, policy, 1, 8, device="cpu", **options)
     with simulated_cuda("interpreted") as gpu:
-        run = tb.simulate(env, policy, 1, 6, device="cuda", **options)
+        run = tb.simulate(env, policy, 1, 8, device="cuda", **options)
     assert kernels <= {name.rpartition(".")[2] for name in gpu.launches if ".triton." in name}
     assert_close(run.data, expected.data, atol=1e-5, rtol=0, equal_nan=True)
 
