@@ -167,7 +167,7 @@ def test_the_twins_match_the_cpu_inside_a_study(env, policy, kernels):
 
 @pytest.mark.parametrize("space", [BOX, ARMS, MIXED], ids=["box", "arms", "mixed"])
 def test_a_live_bandit_matches_the_cpus_and_moves_between_devices(space, tmp_path):
-    def session(device):
+    def played(device):
         bandit = tb.Bandit(space, problems=2, device=device, repeats=False)
         for _ in range(3):
             first, second, third = bandit.ask(3)
@@ -186,9 +186,9 @@ def test_a_live_bandit_matches_the_cpus_and_moves_between_devices(space, tmp_pat
         asked = [each.ask().x for each in (copy.deepcopy(bandit), moved, back)]
         return [part.cpu() for part in (*asked, bandit.best().mean, slope)]
 
-    expected = session("cpu")
+    expected = played("cpu")
     with simulated_cuda("counted"):
-        assert_close(session("cuda"), expected, atol=1e-5, rtol=0)
+        assert_close(played("cuda"), expected, atol=1e-5, rtol=0)
 
 
 def waits_by_round(env, policy, rounds):
