@@ -38,6 +38,11 @@ def as_double(values: Any, name: str, device: torch.device | None = None) -> Ten
     return values.to(device=device, dtype=DOUBLE)
 
 
+def as_scalar(value: Any) -> Any:
+    """A NumPy scalar or 0-d tensor as a Python number, and anything else as it is."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
 def as_count(value: Any, name: str, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")

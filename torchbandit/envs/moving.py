@@ -57,5 +57,5 @@ class Moving(Problems, ABC):
         x = x[:, x[0, :, 0].argsort(stable=True)].expand(count, -1, -1)
         values = score.screen(x.float()).nan_to_num(-torch.inf).view(count, STARTS, -1)
         first = torch.arange(0, x.shape[1], values.shape[2], device=device)
-        ground = Terrain.of(upper, (reach * torch.ones_like(x[:, :1])).clamp_max(1))
+        ground = Terrain.of(upper, reach * torch.ones_like(x[:, :1]))
         return score.ascend(take(x, values.argmax(2) + first), ground, STEPS + features)[1].amax(1)

@@ -110,7 +110,7 @@ class Observations:
         return repeats.sum(1, keepdim=True), scatter.sum(1, keepdim=True)
 
     def __getitem__(self, rows: slice) -> "Observations":
-        return Observations(self.table[:, rows], self.any_known, self.any_merged)
+        return _like([self], self.table[:, rows])
 
     def each(self) -> list["Observations"]:
         return [self] if self.n == 1 else [self[row : row + 1] for row in range(self.n)]

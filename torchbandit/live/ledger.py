@@ -11,6 +11,7 @@ from torchbandit.engine import is_reward
 from torchbandit.live.trial import Trial
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Domain
+from torchbandit.tensors import as_scalar
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -111,8 +112,7 @@ class Ledger:
 
     def number_of(self, trial: Any) -> int:
         """The place of a trial, or of its id, which may come out of an array or a tensor."""
-        given: Any = trial.id if isinstance(trial, Trial) else trial
-        given = given.item() if getattr(given, "shape", None) == () else given
+        given = as_scalar(trial.id if isinstance(trial, Trial) else trial)
         if isinstance(given, bool) or not isinstance(given, int):
             raise ValueError(f"there is no trial {given!r:.80}: give one trial, or its id")
         if not 0 <= (number := int(given)) < self.size:

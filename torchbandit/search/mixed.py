@@ -2,9 +2,6 @@
 
 from collections.abc import Callable
 
-from jaxtyping import Float
-from torch import Tensor
-
 from torchbandit.ops.climb import Terrain
 from torchbandit.score import Points, Score, Values
 from torchbandit.spaces.mixed import Space
@@ -17,7 +14,7 @@ def ascend_mixed(
     space: Space,
     score: Score,
     x: Points,
-    reach: Float[Tensor, "B 1 d"],
+    terrain: Terrain,
     steps: int,
     allowed: Callable[[Points, Values], Values],
 ) -> tuple[Points, Values]:
@@ -25,11 +22,10 @@ def ascend_mixed(
 
     `allowed` lowers the values of points that may not be played.
     """
-    upper = space.cached("limits", x.device, lambda: space.encoding.upper)
 
     def climb(x: Points, kind: str, steps: int) -> tuple[Points, Values]:
         moving = space.cached(kind, x.device, lambda: getattr(space, kind))
-        return score.ascend(x, Terrain.of(upper, reach * moving), steps)
+        return score.ascend(x, terrain._replace(reach=terrain.reach * moving), steps)
 
     if all(parameter.size is None for parameter in space.parameters.values()):
         return climb(x, "continuous", steps)

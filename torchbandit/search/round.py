@@ -128,11 +128,13 @@ class Round:
         starts = take(candidates.view(-1, *grouped.shape[2:]), best.unsqueeze(1))
         starts = starts.view(-1, GROUPS, features).double()
 
-        reach = self.posterior.reach
+        terrain = Terrain(*self._layout.bounds, self.posterior.reach)
         if isinstance(self.space, Space):
-            x, values = ascend_mixed(self.space, score, starts, reach, steps, self._allowed_points)
+            x, values = ascend_mixed(
+                self.space, score, starts, terrain, steps, self._allowed_points
+            )
         else:
-            x, values = score.ascend(starts, Terrain(*self._layout.bounds, reach), steps)
+            x, values = score.ascend(starts, terrain, steps)
         if self.barred is not None:
             # A climb that ends on a barred action falls back on its start.
             barred = self._is_barred(Actions(x))

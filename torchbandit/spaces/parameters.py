@@ -7,6 +7,8 @@ from numbers import Integral
 from numbers import Real as Number
 from typing import Any
 
+from torchbandit.tensors import as_scalar
+
 MOST_OPTIONS = 256
 
 
@@ -22,7 +24,7 @@ class Real:
         # NumPy's whole numbers overflow, and its short floats round.
         for name, value in list(vars(self).items()):
             if not isinstance(value, float):
-                object.__setattr__(self, name, _plain(value))
+                object.__setattr__(self, name, as_scalar(value))
         self._check()
 
     def _check(self) -> None:
@@ -58,7 +60,7 @@ class Real:
         return value
 
     def from_python(self, value: Any) -> float:
-        if not isinstance(value := _plain(value), Number) or (self.log and value <= 0):
+        if not isinstance(value := as_scalar(value), Number) or (self.log and value <= 0):
             raise ValueError(f"{value!r} is not a value of {self}")
         return float(value)
 
@@ -133,10 +135,6 @@ class Choice:
 
     def __repr__(self) -> str:
         return f"Choice({self.options!r})"
-
-
-def _plain(value: Any) -> Any:
-    return value.item() if getattr(value, "shape", None) == () else value
 
 
 def _equal(first: Any, second: Any) -> bool:

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 
-def padded(size: int, least: int = 16) -> int:
+def padded(size: int) -> int:
     """Tiles are powers of two, and a matrix product needs at least 16."""
-    return max(least, 1 << (size - 1).bit_length())
+    return max(16, 1 << (size - 1).bit_length())
 
 
 def tiles(size: int, tile: int) -> int:
