@@ -5,7 +5,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from torchbandit.ops.climb import Terrain
+from torchbandit.ops.climb import Region
 from torchbandit.ops.moments import Expansion
 from torchbandit.ops.profiles import Profile
 from torchbandit.ops.triton import arms, factor, hashing, moments, profiles, waves
@@ -36,11 +36,11 @@ if __name__ == "__main__":
     triton.JITFunction.run = compile_only
     x, side, each = ones(2, 8, 6), ones(2, 1, 6), ones(2, 1)
     expansion = Expansion(side, side, x, each, side, ones(2, 1, 8), each, ones(2, 8, 8))
-    moments.ascend_bound(x, expansion, Profile.MATERN52, 1.0, Terrain(ones(6), ones(6), side), 8)
+    moments.ascend_bound(x, expansion, Profile.MATERN52, 1.0, Region(ones(6), ones(6), side), 8)
     moments.moments(x.float(), expansion, Profile.MATERN52, 1.0, False)
     profiles.correlation(x, x, Profile.MATERN52)
     factor.next_row(ones(2, 9), each, expansion.whitener)
     hashing.hashed_uniform(torch.arange(2), 2**40, 3)
     waves.superpose(x, Waves(x, ones(2, 1, 8), ones(2, 1, 8)), True)
-    arms.sweep(ones(2, 5), ones(2, 18), ones(2, 18), ones(18, 5), ones(5), 1.0)
+    arms.scan(ones(2, 5), ones(2, 18), ones(2, 18), ones(18, 5), ones(5), 1.0)
     arms.absorb(ones(2, 18, 18), ones(2, 18), ones(2, 18), each, each)

@@ -10,12 +10,12 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 torch.set_num_threads(1)
-if twins := os.environ.get("SIMULATED_CUDA"):
+if mode := os.environ.get("SIMULATED_CUDA"):
     from tests.simulated_cuda import simulated_cuda
 
     # Before collection, so that fixtures and skip marks see the device.
     simulation = ExitStack()
-    simulation.enter_context(simulated_cuda(twins))
+    simulation.enter_context(simulated_cuda(mode))
     atexit.register(simulation.close)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(items):
     # One takes many minutes there, and the other spawns processes, which see no device.
     real_only = ("test_a_study_stays_under_a_cap", "test_local_workers_give_the_same_bits[cuda]")
     for item in items:
-        if twins and item.name.startswith(real_only):
+        if mode and item.name.startswith(real_only):
             item.add_marker(pytest.mark.skip(reason="needs a real GPU"))
 
 

@@ -7,8 +7,8 @@ the CPU's, and there are no streams, library workspaces or fragmentation. There 
     SIMULATED_CUDA=references pytest -k cuda               # the `device` fixture gains "cuda"
     python -m tests.simulated_cuda counted MODULE ARGS...  # as `python -m MODULE ARGS...`
 
-Of an operation with a Triton twin, "references" runs the reference and "interpreted" the twin,
-slowly. "counted" lets the twin allocate and launch, but takes the values from the reference.
+Of an operation with a Triton kernel, "references" runs the reference and "interpreted" the kernel,
+slowly. "counted" lets the kernel allocate and launch, but takes the values from the reference.
 """
 
 import os
@@ -47,7 +47,7 @@ class Card:
     """`launches` and `traffic` (bytes read and written) by function, and `syncs` by line."""
 
     def __init__(self):
-        self.blocks, self.live, self.twins, self.cap = {}, 0, "references", TOTAL
+        self.blocks, self.live, self.mode, self.cap = {}, 0, "references", TOTAL
         self.reset()
 
     def reset(self):
@@ -260,12 +260,12 @@ def _run_kernel(run, kernel, *args, **options):
         raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
     with _unseen():
         gpu.launch(_tensors(args))
-        return run(kernel, *args, **options) if gpu.twins == "interpreted" else None
+        return run(kernel, *args, **options) if gpu.mode == "interpreted" else None
 
 
-def _run_twin(twin, reference, *args, **options):
-    result = twin(*args, **options)
-    if gpu.twins == "counted" and result is not NotImplemented:
+def _run_fused(fused, reference, *args, **options):
+    result = fused(*args, **options)
+    if gpu.mode == "counted" and result is not NotImplemented:
         with _unseen():
             values = reference(*args, **options)
             for tensor, value in zip(_tensors(result), _tensors(values), strict=True):
@@ -285,15 +285,15 @@ def _backward(run, outputs, *args, **options):
 
 
 @contextmanager
-def simulated_cuda(twins="references"):
-    if twins not in ("references", "counted", "interpreted"):
-        raise ValueError(f"twins must be references, counted or interpreted, not {twins!r}")
+def simulated_cuda(mode="references"):
+    if mode not in ("references", "counted", "interpreted"):
+        raise ValueError(f"mode must be references, counted or interpreted, not {mode!r}")
     answers = {
         "is_available": lambda: True,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
         "device": lambda index: nullcontext(),
-        "get_device_capability": lambda *_: (7, 5) if twins == "references" else (9, 0),
+        "get_device_capability": lambda *_: (7, 5) if mode == "references" else (9, 0),
         "get_device_name": lambda *_: "simulated",
         "get_device_properties": lambda *_: SimpleNamespace(total_memory=TOTAL),
         "get_rng_state": lambda *_: torch.get_rng_state(),
@@ -314,7 +314,7 @@ def simulated_cuda(twins="references"):
             bound = partial(wrapper, getattr(owner, name), *extra)
             stack.enter_context(patch.object(owner, name, lambda *a, **k: bound(*a, **k)))
 
-        if twins != "references":
+        if mode != "references":
             os.environ["TRITON_INTERPRET"] = "1"
             interpreter = import_module("triton.runtime.interpreter")
             wrap(interpreter.InterpretedFunction, "run", _run_kernel)
@@ -322,7 +322,7 @@ def simulated_cuda(twins="references"):
                 fused = import_module(module.__name__.replace(".ops.", ".ops.triton."))
                 for name, value in vars(module).items():
                     if hasattr(value, "__wrapped__") and name in vars(fused):
-                        wrap(fused, name, _run_twin, value.__wrapped__)
+                        wrap(fused, name, _run_fused, value.__wrapped__)
         wrap(threading.Thread, "run", _in_thread)
         wrap(torch.autograd, "_engine_run_backward", _backward)
         stack.enter_context(patch.multiple(torch.cuda, **answers))
@@ -330,7 +330,7 @@ def simulated_cuda(twins="references"):
         stack.enter_context(patch("torch.accelerator.current_accelerator", return_value=None))
         dispatch.can_fuse.cache_clear()
         stack.callback(dispatch.can_fuse.cache_clear)
-        gpu.twins, gpu.cap = twins, TOTAL
+        gpu.mode, gpu.cap = mode, TOTAL
         gpu.reset()
         with _Functions(), _Kernels():
             yield gpu

@@ -1,4 +1,4 @@
-"""Each Triton twin against its reference: on CUDA where there is one, else in the interpreter."""
+"""Each Triton kernel against its reference: on CUDA where there is one, else in the interpreter."""
 
 import os
 import re
@@ -98,7 +98,7 @@ def test_low_rank_round(rand, problems, count, rank):
     direction, offset = 0.3 * rand(problems, rank) - 0.1, rand(count)
     for spread, alpha in ((1, None), (1, 1.3), (0, 2.0)):
         state = (spread * part for part in (variance, direction, weights, basis, offset))
-        assert_close(*both(arms.sweep, *state, alpha), rtol=1e-12, atol=1e-14)
+        assert_close(*both(arms.scan, *state, alpha), rtol=1e-12, atol=1e-14)
     reading = rand(problems, rank), rand(problems, 1), rand(problems, 1)
     root = rand(problems, rank, rank)
     assert_close(*both(arms.absorb, root, weights, *reading), rtol=1e-12, atol=1e-14)
@@ -108,11 +108,11 @@ def test_low_rank_round(rand, problems, count, rank):
 @pytest.mark.parametrize(("n", "m", "d"), [(1, 1, 1), (19, 17, 5)])
 def test_whole_ascent(rand, profile, n, m, d):
     _, state = expansion(rand, 2, n, d, profile)
-    reach = 0.3 * rand(2, 1, d)
-    reach[0, 0, 0] = 0
-    terrain = climb.Terrain(0 * rand(d), 0.9 + 0.1 * rand(d), reach)
+    step_scale = 0.3 * rand(2, 1, d)
+    step_scale[0, 0, 0] = 0
+    region = climb.Region(0 * rand(d), 0.9 + 0.1 * rand(d), step_scale)
     for alpha in (1.5, rand(2, 1)):
-        arguments = 0.9 * rand(2, m, d), state, profile, alpha, terrain, 4
+        arguments = 0.9 * rand(2, m, d), state, profile, alpha, region, 4
         assert_close(*both(moments.ascend_bound, *arguments), rtol=1e-7, atol=1e-7)
 
 

@@ -152,11 +152,11 @@ def test_a_study_matches_the_cpus(name, tmp_path):
     [
         (tb.Env(waves, BOX, 0.1), tb.Thompson(), {"superpose", "correlation", "hashed_uniform"}),
         (tb.Env(waves, BOX, 0.1), tb.UCB(), {"moments", "ascend_bound", "next_row"}),
-        (tb.envs.GPSample(ARMS, RBFKernel(), 0.1), tb.UCB(), {"absorb", "sweep"}),
+        (tb.envs.GPSample(ARMS, RBFKernel(), 0.1), tb.UCB(), {"absorb", "scan"}),
     ],
     ids=["paths", "bounds", "arms"],
 )
-def test_the_twins_match_the_cpu_inside_a_study(env, policy, kernels):
+def test_the_kernels_match_the_cpu_inside_a_study(env, policy, kernels):
     options = {"model": getattr(env, "model", None), "recommend": False}
     expected = tb.simulate(env, policy, 1, 8, device="cpu", **options)
     with simulated_cuda("interpreted") as gpu:
@@ -214,7 +214,7 @@ def test_no_round_on_hartmann6_waits_for_the_device(policy):
 def test_only_merging_replicates_waits_in_the_study_of_1000_arms():
     waits = waits_by_round(arms.on_a_line(1000), arms.PAPER, 1000)
     assert len(waits) <= 2, waits
-    assert all("gp.observations" in line for lines in waits.values() for line in lines), waits
+    assert all("torchbandit.data" in line for lines in waits.values() for line in lines), waits
 
 
 def test_a_planted_wait_is_found():
@@ -229,12 +229,12 @@ def test_a_planted_wait_is_found():
     assert "test_without_a_gpu" in line
 
 
-@pytest.mark.parametrize("twins", ["references", "counted"])
-def test_shards_sized_for_a_cap_stay_under_it(twins, monkeypatch):
+@pytest.mark.parametrize("mode", ["references", "counted"])
+def test_shards_sized_for_a_cap_stay_under_it(mode, monkeypatch):
     """A million problems under 8 GiB, with the cap and the fixed temporaries at 1/1024."""
     monkeypatch.setattr(chunks, "CUDA_BYTES", chunks.CUDA_BYTES // 1024)
     env = tb.envs.Hartmann6(noise=0.1)
-    with simulated_cuda(twins) as gpu:
+    with simulated_cuda(mode) as gpu:
         gpu.cap = 2**23 + (before := gpu.live)
         machine = memory.inspect_machine("cuda", 10**6)
         size = memory.shard_size(Job(env, tb.UCB(), tb.GP(), Settings(100)), machine, 10**6, None)

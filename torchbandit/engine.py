@@ -8,9 +8,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torchbandit.data import Data
 from torchbandit.gp.belief import MOST_ROWS, Belief, check_size
 from torchbandit.gp.model import GP
-from torchbandit.gp.observations import Observations
 from torchbandit.gp.posterior import Posterior
 from torchbandit.gp.prior import Prior
 from torchbandit.policies.base import Bound, Policy
@@ -87,13 +87,13 @@ class Engine:
         self.belief = Belief.initial(self.prior)
         # Observations that the belief has yet to absorb, and how many of each problem's were told
         # and succeeded.
-        self.waiting: list[Observations] = []
+        self.waiting: list[Data] = []
         self.waiting_counts = self._none_waiting = np.zeros((2, len(problems)), dtype=np.int64)
-        self.failures: Observations | None = None
+        self.failures: Data | None = None
         # Actions chosen, and observations that came without one.
         self.rounds = 0
         self._current: Belief | None = self.belief
-        self._expecting: tuple[Posterior | None, list[Observations], Posterior | None]
+        self._expecting: tuple[Posterior | None, list[Data], Posterior | None]
         self._expecting = (None, [], None)
 
     @property
@@ -109,7 +109,7 @@ class Engine:
         """Given everything recorded, for the coming round."""
         return self._absorbed().posterior.at(context, self.rounds + 1)
 
-    def round(self, pending: Sequence[Observations] = (), context: Context = None) -> Round:
+    def round(self, pending: Sequence[Data] = (), context: Context = None) -> Round:
         """The coming decision. Policies that need no model get a posterior that lags."""
         t = self.rounds + 1
         posterior = self.belief.posterior
@@ -122,11 +122,11 @@ class Engine:
             barred = self._played(pending)
         elif pending and self.space.size is None:
             # A corner can stay the best guess however often it is pending.
-            barred = Observations.joined(pending)
+            barred = Data.joined(pending)
         stream = self.stream.child(t)
         return Round(t, self.space, stream, posterior.at(context, t), self.failures, barred)
 
-    def choose(self, pending: Sequence[Observations] = (), context: Context = None) -> Actions:
+    def choose(self, pending: Sequence[Data] = (), context: Context = None) -> Actions:
         round = self.round(pending, context)
         if round.t <= self.design_size:
             actions = self._design(round)
@@ -147,32 +147,30 @@ class Engine:
         mean.patience = 3
         return round.recommend(mean)
 
-    def rows(self, actions: Actions, contexts: Tensor | None) -> Observations:
+    def rows(self, actions: Actions, contexts: Tensor | None) -> Data:
         """Actions `[B, n]` that were just chosen, or are about to be observed, as rows."""
         if contexts is not None:
             actions = actions._replace(x=torch.cat([actions.x, contexts], -1))
-        return Observations.of(actions, time=self.rounds if self.prior.forgets else 0)
+        return Data.of(actions, time=self.rounds if self.prior.forgets else 0)
 
-    def rewarded(
-        self, rows: Observations, rewards: Tensor, noise: Tensor | None = None
-    ) -> Observations:
+    def rewarded(self, rows: Data, rewards: Tensor, noise: Tensor | None = None) -> Data:
         """With rewards `[B, n]`, and their known noise variances, in the user's units."""
         if self.prior.learns and (stated := self.prior.model.noise) is not None:
             noise = torch.full_like(rewards, stated) if noise is None else noise.nan_to_num(stated)
         return rows.rewarded(rewards if self.prior.sign > 0 else -rewards, noise)
 
-    def observe(self, rows: Observations) -> None:
+    def observe(self, rows: Data) -> None:
         """Record rows that were never chosen. Each counts as a round, in the order given."""
         if self.prior.forgets:
             rows.time.add_(torch.arange(1, rows.n + 1, device=self.prior.device))
         parts = [self.belief.posterior.rows, *self.waiting, rows]
         bounded = self.prior.forgets or self.belief.basis is not None
         if not bounded and sum(part.n for part in parts) > MOST_ROWS:
-            check_size(Observations.joined(parts).merged())
+            check_size(Data.joined(parts).merged())
         self.record(rows)
         self.rounds += rows.n
 
-    def record(self, rows: Observations, complete: bool = False) -> None:
+    def record(self, rows: Data, complete: bool = False) -> None:
         """Set failures apart, which waits for the device.
 
         `complete` promises that no row failed or is empty.
@@ -191,27 +189,27 @@ class Engine:
                 rows = rows.keeping(usable)
         self.waiting = [*self.waiting, rows]
         if len(self.waiting) > MOST_WAITING and self.waiting[-MOST_WAITING].n < MOST_WAITING:
-            self.waiting[-MOST_WAITING:] = [Observations.joined(self.waiting[-MOST_WAITING:])]
+            self.waiting[-MOST_WAITING:] = [Data.joined(self.waiting[-MOST_WAITING:])]
         # These only schedule refits, and in a huge batch they cost as much as a fixed round.
         if self.prior.learns:
             self.waiting_counts = self.waiting_counts + added
         self._current = None
 
-    def _record_failures(self, rows: Observations, failed: Tensor) -> None:
-        failures = Observations.of(Actions(rows.x, rows.arm), weight=failed.double())
+    def _record_failures(self, rows: Data, failed: Tensor) -> None:
+        failures = Data.of(Actions(rows.x, rows.arm), weight=failed.double())
         if self.failures is not None:
-            failures = Observations.joined([self.failures, failures])
+            failures = Data.joined([self.failures, failures])
         self.failures = failures.merged()
 
     def _absorbed(self) -> Belief:
         if self._current is None:
             self._current = self.belief
             if self.waiting:
-                new = Observations.joined(self.waiting)
+                new = Data.joined(self.waiting)
                 self._current = self.belief.updated(new, *self.waiting_counts)
         return self._current
 
-    def _anticipated(self, posterior: Posterior, pending: list[Observations]) -> Posterior:
+    def _anticipated(self, posterior: Posterior, pending: list[Data]) -> Posterior:
         """Each of q asks in a row adds one pending action to the last one's work."""
         base, done, result = self._expecting
         if base is not posterior or pending[: len(done)] != done or result is None:
@@ -221,13 +219,13 @@ class Engine:
         self._expecting = posterior, pending, result
         return result
 
-    def _played(self, pending: Sequence[Observations]) -> Observations:
+    def _played(self, pending: Sequence[Data]) -> Data:
         failed = [] if self.failures is None else [self.failures]
-        played = Observations.joined([self.belief.posterior.rows, *self.waiting, *failed, *pending])
+        played = Data.joined([self.belief.posterior.rows, *self.waiting, *failed, *pending])
         size = self.space.size
         if not self.repeats and size is not None and played.n >= size:
             actions = Actions(played.x[..., : self.space.encoding.features], played.arm)
-            if Observations.of(actions, weight=played.weight).merged().present.sum(1).max() >= size:
+            if Data.of(actions, weight=played.weight).merged().present.sum(1).max() >= size:
                 raise ValueError(
                     f"all {size} actions have been played or are pending, and repeats=False"
                 )

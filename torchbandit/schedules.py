@@ -14,10 +14,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torchbandit.data import Data
 from torchbandit.gp.belief import Belief
 from torchbandit.gp.low_rank import LowRankPosterior
 from torchbandit.gp.model import GP
-from torchbandit.gp.observations import Observations
 from torchbandit.gp.posterior import Posterior
 from torchbandit.gp.prior import Prior
 from torchbandit.policies.baselines import VarianceOnly
@@ -178,7 +178,7 @@ def information_gain(space: Domain, model: GP, rounds: int) -> Float[Tensor, " r
             else:
                 std = posterior(round.all_arms.x).std.gather(1, action.arm)
             variances.append(std[0].square())
-            belief = belief.updated(Observations.of(action), one, one)
+            belief = belief.updated(Data.of(action), one, one)
         return (torch.cat(variances) / model.noise).log1p().cumsum(0) / (2 * (1 - 1 / math.e))
 
 

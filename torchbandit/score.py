@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from torchbandit.ops.climb import Terrain, ascend
+from torchbandit.ops.climb import Region, ascend
 
 Points = Float[Tensor, "B m d"]
 Values = Float[Tensor, "B m"]
@@ -47,16 +47,16 @@ class Score:
             (gradient,) = torch.autograd.grad(values.sum(), x, materialize_grads=True)
         return values.detach(), gradient
 
-    def ascend(self, x: Points, terrain: Terrain, steps: int) -> tuple[Points, Values]:
+    def ascend(self, x: Points, region: Region, steps: int) -> tuple[Points, Values]:
         """The best point that gradient ascent meets from each start, and its score."""
 
         def surface(move: Points, gradient: bool) -> tuple[Values, Points | None]:
             if not gradient:
-                return self.screen(terrain.moved(x, move)), None
-            values, slopes = self.with_gradient(terrain.moved(x, move))
-            return values, slopes * terrain.reach
+                return self.screen(region.moved(x, move)), None
+            values, slopes = self.with_gradient(region.moved(x, move))
+            return values, slopes * region.step_scale
 
-        return ascend(surface, x, terrain, steps)
+        return ascend(surface, x, region, steps)
 
     def best_arm(self, arms: Float[Tensor, "B M d"]) -> Int[Tensor, " B"]:
         return self(arms).nan_to_num(-torch.inf).argmax(1)

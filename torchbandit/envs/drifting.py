@@ -107,13 +107,13 @@ class _OnBox(_Walking):
         frequency, _, amplitude = prior_waves(kernel, stream.child("function"), WAVES)
         self.frequency = frequency.repeat(self.ahead, 1, 1)
         self.scale = amplitude.repeat(self.ahead, 1, 1) / math.sqrt(2)
-        self.reach, encoding = kernel.reach, env.space.encoding
+        self.step_scale, encoding = kernel.step_scale, env.space.encoding
         self.origin, self.width = encoding.origin.to(frequency), encoding.width.to(frequency)
 
     def prepare(self, rounds: range) -> Float[Tensor, " rounds*B"]:
         cosine, sine = self.weights(rounds).unsqueeze(1).chunk(2, -1)
         self.waves = Waves(self.frequency, sine.atan2(cosine), sine.hypot(cosine) * self.scale)
-        return self.search(WaveDraw(self.waves, self.reach), len(sine), self.reach)
+        return self.search(WaveDraw(self.waves, self.step_scale), len(sine), self.step_scale)
 
     def mean(self, play: Play) -> Float[Tensor, " B"]:
         place = self.place(play.t)

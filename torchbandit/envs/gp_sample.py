@@ -16,7 +16,7 @@ from torchbandit.gp.low_rank import find_basis
 from torchbandit.gp.model import GP
 from torchbandit.gp.prior import Prior
 from torchbandit.ops.chunks import in_chunks
-from torchbandit.ops.climb import Terrain
+from torchbandit.ops.climb import Region
 from torchbandit.ops.waves import Waves, superpose
 from torchbandit.score import Points, Score, Values
 from torchbandit.spaces.arms import Arms
@@ -146,23 +146,23 @@ class _OnBox(Problems):
         for group in range(GROUPS):
             x = spread_to_faces(self.stream.child("optimum", group), GROUP_SIZE, self.upper)
             starts.append(take(x, self.function.screen(x.float()).argmax(1, keepdim=True)))
-        reach = self.function.reach.expand(self.stream.problems, -1, -1)
-        ground = Terrain.of(self.upper, reach)
-        return self.function.ascend(torch.cat(starts, 1), ground, STEPS)[1].amax(1)
+        step_scale = self.function.step_scale.expand(self.stream.problems, -1, -1)
+        region = Region.of(self.upper, step_scale)
+        return self.function.ascend(torch.cat(starts, 1), region, STEPS)[1].amax(1)
 
 
 class _Draw(Score):
     """One function of encoded points for each problem."""
 
-    def __init__(self, function: Callable[[Points], Values], reach: Tensor) -> None:
+    def __init__(self, function: Callable[[Points], Values], step_scale: Tensor) -> None:
         super().__init__(function)
-        self.reach = reach
+        self.step_scale = step_scale
 
 
 class WaveDraw(_Draw):
-    def __init__(self, waves: Waves, reach: Tensor) -> None:
+    def __init__(self, waves: Waves, step_scale: Tensor) -> None:
         # Not a bound method: that cycle would keep the waves on the device after their shard.
-        super().__init__(lambda x: superpose(x, waves, False)[0], reach)
+        super().__init__(lambda x: superpose(x, waves, False)[0], step_scale)
         self.waves = waves
 
     def screen(self, x: Points) -> Values:
@@ -177,14 +177,14 @@ def _function(prior: Prior, stream: Stream) -> _Draw:
     """Cosines where the kernel's spectrum is known, and otherwise an interpolated joint draw."""
     kernel = prior.shared.kernel
     if isinstance(kernel, Stationary):
-        return WaveDraw(prior_waves(kernel, stream, WAVES), kernel.reach)
+        return WaveDraw(prior_waves(kernel, stream, WAVES), kernel.step_scale)
     anchors, weights = _interpolation(prior, stream)
 
     def interpolate(x: Points, own: Float[Tensor, "B n"]) -> list[Values]:
         cross = kernel(x.reshape(1, -1, x.shape[-1]), anchors).view(*x.shape[:2], ANCHORS)
         return [row_times(own, cross.mT)]
 
-    return _Draw(lambda x: in_chunks(interpolate, (x,), (weights,), ANCHORS)[0], kernel.reach)
+    return _Draw(lambda x: in_chunks(interpolate, (x,), (weights,), ANCHORS)[0], kernel.step_scale)
 
 
 def _interpolation(prior: Prior, stream: Stream) -> tuple[Points, Float[Tensor, "B n"]]:

@@ -7,7 +7,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchbandit.envs.base import Env, Problems
-from torchbandit.ops.climb import Terrain
+from torchbandit.ops.climb import Region
 from torchbandit.score import Score
 from torchbandit.streams import Stream
 from torchbandit.tensors import take
@@ -47,7 +47,9 @@ class Moving(Problems, ABC):
         place = self.place(t)
         return self._optima[place]
 
-    def search(self, score: Score, count: int, reach: Tensor | float) -> Float[Tensor, " count"]:
+    def search(
+        self, score: Score, count: int, step_scale: Tensor | float
+    ) -> Float[Tensor, " count"]:
         """Estimates the maxima of `count` functions on a Box, in encoded actions."""
         device, space = self.stream.device, self.env.space
         upper = space.cached("limits", device, lambda: space.encoding.upper)
@@ -57,5 +59,5 @@ class Moving(Problems, ABC):
         x = x[:, x[0, :, 0].argsort(stable=True)].expand(count, -1, -1)
         values = score.screen(x.float()).nan_to_num(-torch.inf).view(count, STARTS, -1)
         first = torch.arange(0, x.shape[1], values.shape[2], device=device)
-        ground = Terrain.of(upper, reach * torch.ones_like(x[:, :1]))
-        return score.ascend(take(x, values.argmax(2) + first), ground, STEPS + features)[1].amax(1)
+        region = Region.of(upper, step_scale * torch.ones_like(x[:, :1]))
+        return score.ascend(take(x, values.argmax(2) + first), region, STEPS + features)[1].amax(1)

@@ -8,12 +8,12 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from torchbandit.data import Data
 from torchbandit.gp.counts import Counts, Flags, Numbers
 from torchbandit.gp.fit import second_opinion
 from torchbandit.gp.kernels import Frame
 from torchbandit.gp.low_rank import Basis, LowRankPosterior, find_basis
 from torchbandit.gp.newton import NewtonPlan, plan_newton
-from torchbandit.gp.observations import Observations
 from torchbandit.gp.posterior import Posterior
 from torchbandit.gp.prior import Hyperparameters, Prior
 from torchbandit.gp.refit import Mask, converged, is_quiet, stepped
@@ -46,13 +46,13 @@ class Belief(NamedTuple):
     @staticmethod
     def initial(prior: Prior) -> "Belief":
         hyper = prior.initial()
-        rows = Observations.of(Actions(hyper.frame.centre), weight=0.0)
+        rows = Data.of(Actions(hyper.frame.centre), weight=0.0)
         plan, basis = plan_newton(prior) if prior.learns else None, find_basis(prior)
         posterior = _condition(prior, hyper, rows, basis)
         return Belief(posterior, Counts.initial(prior.problems), 0, plan, basis)
 
     def restored(
-        self, hyper: Hyperparameters, rows: Observations, counts: Counts, factored: int
+        self, hyper: Hyperparameters, rows: Data, counts: Counts, factored: int
     ) -> "Belief":
         first, later = rows[: factored or 1], rows[factored or 1 :]
         fresh = np.maximum(counts.fresh - later.present.sum(1).numpy(force=True), 0)
@@ -60,7 +60,7 @@ class Belief(NamedTuple):
         posterior = posterior.extended(later) if later.n else posterior
         return self._replace(posterior=posterior, counts=counts, factored=factored)
 
-    def updated(self, new: Observations, told: Numbers, succeeded: Numbers) -> "Belief":
+    def updated(self, new: Data, told: Numbers, succeeded: Numbers) -> "Belief":
         """After `new`, which holds this many of each problem's trials."""
         if not self.posterior.prior.learns:
             return self._fixed(new)
@@ -70,7 +70,7 @@ class Belief(NamedTuple):
             return Belief(self.posterior.extended(new), counts, *self[2:])
         return self._refitted(new, counts, due, appendable)
 
-    def _fixed(self, new: Observations) -> "Belief":
+    def _fixed(self, new: Data) -> "Belief":
         posterior = self.posterior
         appended = posterior.rows.n + new.n - self.factored
         patience = 512 if isinstance(posterior, LowRankPosterior) else 32
@@ -81,9 +81,7 @@ class Belief(NamedTuple):
         rows = self._tidied(self._joined(new), None)
         return self._rebuilt(self._reframed(posterior.hyper, rows, None), rows, self.counts)
 
-    def _refitted(
-        self, new: Observations, counts: Counts, due: Flags, appendable: bool
-    ) -> "Belief":
+    def _refitted(self, new: Data, counts: Counts, due: Flags, appendable: bool) -> "Belief":
         """The problems that are not `due` keep their model."""
         old, prior, jumped = self.posterior, self.posterior.prior, due & counts.jumped
         rows = told = old.rows.appended(new) if appendable else self._joined(new)
@@ -111,9 +109,7 @@ class Belief(NamedTuple):
             targets = standardise(rows, hyper.warped)
         return self._rebuilt(hyper, rows, counts.after_fit(due, plain), targets)
 
-    def _reframed(
-        self, hyper: Hyperparameters, rows: Observations, due: Flags | None
-    ) -> Hyperparameters:
+    def _reframed(self, hyper: Hyperparameters, rows: Data, due: Flags | None) -> Hyperparameters:
         prior = self.posterior.prior
         if not prior.contexts:
             return hyper
@@ -123,7 +119,7 @@ class Belief(NamedTuple):
             frame = Frame(*(new.where(where, old) for new, old in pairs))
         return prior.bind(hyper.vector, frame, hyper.warped)
 
-    def _tidied(self, rows: Observations, where: Tensor | None) -> Observations:
+    def _tidied(self, rows: Data, where: Tensor | None) -> Data:
         if (rate := self.posterior.hyper.rate) is not None:
             age = rows.time.amax(1, keepdim=True) - rows.time
             keep = (-2 * rate * age).exp() > NEGLIGIBLE
@@ -133,13 +129,13 @@ class Belief(NamedTuple):
             check_size(rows)
         return rows
 
-    def _joined(self, new: Observations) -> Observations:
-        return Observations.joined([self.posterior.rows, new]) if self.factored else new
+    def _joined(self, new: Data) -> Data:
+        return Data.joined([self.posterior.rows, new]) if self.factored else new
 
     def _rebuilt(
         self,
         hyper: Hyperparameters,
-        rows: Observations,
+        rows: Data,
         counts: Counts,
         targets: Targets | None = None,
     ) -> "Belief":
@@ -157,7 +153,7 @@ class Belief(NamedTuple):
         return prior.everyone if flags.all() else torch.from_numpy(flags).to(prior.device)[:, None]
 
 
-def check_size(rows: Observations) -> None:
+def check_size(rows: Data) -> None:
     if rows.n > MOST_ROWS:
         raise ValueError(
             f"{rows.n:,} distinct observations are past the limit of {MOST_ROWS:,} for an exact "
@@ -168,7 +164,7 @@ def check_size(rows: Observations) -> None:
 def _condition(
     prior: Prior,
     hyper: Hyperparameters,
-    rows: Observations,
+    rows: Data,
     basis: Basis | None,
     targets: Targets | None = None,
     settled: Bool[Tensor, "B n"] | None = None,

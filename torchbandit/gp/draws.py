@@ -8,10 +8,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torchbandit.data import Data
 from torchbandit.gp.factor import decay
 from torchbandit.gp.kernels import Stationary
 from torchbandit.gp.low_rank import LowRankPosterior
-from torchbandit.gp.observations import Observations
 from torchbandit.gp.posterior import Posterior
 from torchbandit.gp.root import Root
 from torchbandit.ops.moments import Expansion
@@ -80,7 +80,7 @@ def _noise_draw(posterior: Posterior, stream: Stream, draws: int) -> Float[Tenso
     return _standard(posterior.rows, stream, draws) * posterior.factor.noise.sqrt().unsqueeze(1)
 
 
-def _standard(rows: Observations, stream: Stream, draws: int) -> Float[Tensor, "B draws n"]:
+def _standard(rows: Data, stream: Stream, draws: int) -> Float[Tensor, "B draws n"]:
     """Numbered by a problem's own rows, so that padding does not change it."""
     place = rows.present.cumsum(1).sub_(1).clamp_min_(0).unsqueeze(1).expand(-1, draws, -1)
     return stream.child("noise").normal(rows.n, draws).mT.gather(2, place)

@@ -7,11 +7,11 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from torchbandit.gp.growing import Growing
+from torchbandit.data import Data
 from torchbandit.gp.kernels import Stationary
-from torchbandit.gp.observations import Observations
 from torchbandit.gp.prior import Hyperparameters
 from torchbandit.gp.scaling import Scaling
+from torchbandit.growing import Growing
 from torchbandit.ops.factor import LEAST_NOISE, next_row
 from torchbandit.tensors import kept
 
@@ -23,7 +23,7 @@ EMPTY_NOISE = 1e100
 
 def row_noise(
     hyper: Hyperparameters,
-    rows: Observations,
+    rows: Data,
     counted: Bool[Tensor, "B n"],
     scaling: Scaling | None,
 ) -> Float[Tensor, "B n"]:
@@ -42,7 +42,7 @@ def decay(hyper: Hyperparameters, first: Tensor, second: Tensor) -> Float[Tensor
     return ((first.unsqueeze(2) - second.unsqueeze(1)).abs() * -hyper.rate.unsqueeze(-1)).exp()
 
 
-def covariance(hyper: Hyperparameters, a: Observations, b: Observations) -> Float[Tensor, "B m n"]:
+def covariance(hyper: Hyperparameters, a: Data, b: Data) -> Float[Tensor, "B m n"]:
     matrix = hyper.kernel(a.x, b.x)
     return matrix if hyper.rate is None else matrix * decay(hyper, a.time, b.time)
 
@@ -82,7 +82,7 @@ class Factor:
         return self.noise != EMPTY_NOISE
 
     @staticmethod
-    def of(hyper: Hyperparameters, rows: Observations, noise: Tensor) -> "Factor":
+    def of(hyper: Hyperparameters, rows: Data, noise: Tensor) -> "Factor":
         """A problem whose matrix is not positive definite gets NaN noise; no other is touched."""
         # Other kernels round more coarsely, and so does a long factorisation. Neither is hurt by
         # the wait for the device.
@@ -100,7 +100,7 @@ class Factor:
         whitener = torch.linalg.solve_triangular(lower.mT, identity, upper=True).mT
         return Factor(noise.masked_fill(failed.bool().unsqueeze(1), torch.nan), Growing(whitener))
 
-    def projected(self, hyper: Hyperparameters, rows: Observations, arms: Tensor) -> "Factor":
+    def projected(self, hyper: Hyperparameters, rows: Data, arms: Tensor) -> "Factor":
         whitener = self.whitener
         if hyper.rate is not None:
             whitener = whitener * decay(hyper, rows.latest, rows.time)
@@ -113,8 +113,8 @@ class Factor:
     def extended(
         self,
         hyper: Hyperparameters,
-        rows: Observations,
-        row: Observations,
+        rows: Data,
+        row: Data,
         noise: Tensor,
         arms: Tensor | None,
     ) -> "Factor":

@@ -12,8 +12,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from torchbandit.data import Data
 from torchbandit.gp.newton import NewtonPlan, newton_step
-from torchbandit.gp.observations import Observations
 from torchbandit.gp.parameters import Vector
 from torchbandit.gp.posterior import Posterior
 from torchbandit.gp.prior import Hyperparameters, Prior
@@ -50,7 +50,7 @@ def log_marginal_likelihood(posterior: Posterior) -> Float[Tensor, " B"]:
     return -total / 2
 
 
-def log_jacobian(targets: Targets, rows: Observations) -> Float[Tensor, " B"]:
+def log_jacobian(targets: Targets, rows: Data) -> Float[Tensor, " B"]:
     """What turns a log density of targets into one of rewards."""
     assert targets.scaling is not None
     _, slope = targets.scaling.invert(targets.values, targets.lowest)
@@ -68,7 +68,7 @@ def optimise(
     prior: Prior,
     plan: NewtonPlan | None,
     start: Hyperparameters,
-    rows: Observations,
+    rows: Data,
     active: Bool[Tensor, "B 1"],
     effort: Effort,
 ) -> tuple[Vector, Loss]:
@@ -91,7 +91,7 @@ def scout(
     prior: Prior,
     plan: NewtonPlan | None,
     start: Hyperparameters,
-    rows: Observations,
+    rows: Data,
     active: Bool[Tensor, "B 1"],
 ) -> tuple[Vector, Loss]:
     """The better of two short descents: from `start`, and from `noisy_start`."""
@@ -119,7 +119,7 @@ def noisy_start(prior: Prior) -> Vector | None:
     return vector
 
 
-def with_replicate_noise(prior: Prior, vector: Vector, rows: Observations, scale: Tensor) -> Vector:
+def with_replicate_noise(prior: Prior, vector: Vector, rows: Data, scale: Tensor) -> Vector:
     """Noise no lower than the scatter of replicates shows, where damped steps would take long."""
     raw = prior.modules.likelihood.noise_covar.raw_noise
     if not raw.requires_grad:
@@ -147,7 +147,7 @@ class _Objective(NamedTuple):
     prior: Prior
     plan: NewtonPlan | None
     start: Hyperparameters
-    rows: Observations
+    rows: Data
     targets: Targets
 
     def condition(self, vector: Vector) -> Posterior:

@@ -42,7 +42,7 @@ class BoundKernel(ABC):
     def diagonal(self, x: Points) -> Values: ...
 
     @cached_property
-    def reach(self) -> Float[Tensor, "B 1 d"]:
+    def step_scale(self) -> Float[Tensor, "B 1 d"]:
         """The unit of a search's moves."""
         return self.lengthscale.clamp_max(1)
 

@@ -7,12 +7,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from torchbandit.data import Data
 from torchbandit.gp.factor import Factor, row_noise
-from torchbandit.gp.observations import Observations
 from torchbandit.gp.posterior import Posterior, Prediction
 from torchbandit.gp.prior import Hyperparameters, Prior
 from torchbandit.gp.solution import Solution
-from torchbandit.ops.arms import absorb, sweep
+from torchbandit.ops.arms import absorb, scan
 from torchbandit.ops.chunks import CPU_BYTES, CUDA_BYTES
 from torchbandit.tensors import row_times
 
@@ -65,7 +65,7 @@ class LowRankPosterior(Posterior):
         self,
         prior: Prior,
         hyper: Hyperparameters,
-        rows: Observations,
+        rows: Data,
         basis: Basis,
         weights: Float[Tensor, "B r"],
         root: Float[Tensor, "B r r"],
@@ -80,7 +80,7 @@ class LowRankPosterior(Posterior):
 
     @staticmethod
     def from_basis(
-        prior: Prior, hyper: Hyperparameters, rows: Observations, basis: Basis
+        prior: Prior, hyper: Hyperparameters, rows: Data, basis: Basis
     ) -> "LowRankPosterior":
         rank, arms = basis.functions.shape
         identity = torch.eye(rank, dtype=rows.x.dtype, device=rows.x.device)
@@ -101,10 +101,10 @@ class LowRankPosterior(Posterior):
             prior, hyper, rows, basis, *(torch.cat(parts) for parts in zip(*pieces, strict=True))
         )
 
-    def extended(self, new: Observations) -> "LowRankPosterior":
+    def extended(self, new: Data) -> "LowRankPosterior":
         return reduce(LowRankPosterior._updated, new.each(), self)
 
-    def expecting(self, pending: Observations) -> "LowRankPosterior":
+    def expecting(self, pending: Data) -> "LowRankPosterior":
         features = self.basis.functions.T[pending.arm.squeeze(1)]
         mean = self.basis.offset[pending.arm] + (features * self.weights).sum(1, keepdim=True)
         return self._updated(pending.rewarded(mean))
@@ -112,7 +112,7 @@ class LowRankPosterior(Posterior):
     @property
     def variance(self) -> Float[Tensor, "B M"]:
         if self._direction is not None:
-            self._sweep(None)
+            self._scan(None)
         return self._variance
 
     @cached_property
@@ -121,7 +121,7 @@ class LowRankPosterior(Posterior):
         return Prediction(mean, self.variance.sqrt())
 
     def highest_bound(self, alpha: float) -> Int[Tensor, " B"]:
-        arm = self._sweep(alpha)
+        arm = self._scan(alpha)
         assert arm is not None
         return arm
 
@@ -130,20 +130,20 @@ class LowRankPosterior(Posterior):
         played = self.on_arms.mean.gather(1, self.rows.arm).where(self.rows.present, -torch.inf)
         return played.amax(1, keepdim=True).nan_to_num(neginf=0.0)
 
-    def __getattr__(self, name: str) -> Factor | Solution | Observations:
+    def __getattr__(self, name: str) -> Factor | Solution | Data:
         if name not in ("factor", "solution"):
             raise AttributeError(name)
         ordinary = Posterior.of(self.prior, self.hyper, self.rows)
         self.factor, self.solution = ordinary.factor, ordinary.solution
         return getattr(self, name)
 
-    def _sweep(self, alpha: float | None) -> Int[Tensor, " B"] | None:
+    def _scan(self, alpha: float | None) -> Int[Tensor, " B"] | None:
         direction = torch.zeros_like(self.weights) if self._direction is None else self._direction
-        self._variance, arm = sweep(self._variance, direction, self.weights, *self.basis, alpha)
+        self._variance, arm = scan(self._variance, direction, self.weights, *self.basis, alpha)
         self._direction = None
         return arm
 
-    def _updated(self, row: Observations) -> "LowRankPosterior":
+    def _updated(self, row: Data) -> "LowRankPosterior":
         root, weights, direction = absorb(
             self.root,
             self.weights,

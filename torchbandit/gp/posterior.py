@@ -8,10 +8,10 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from torchbandit.data import Data
 from torchbandit.gp.factor import Factor, decay, row_noise
 from torchbandit.gp.kernels import Stationary
 from torchbandit.gp.mean import PriorMean
-from torchbandit.gp.observations import Observations
 from torchbandit.gp.prior import Hyperparameters, Prior
 from torchbandit.gp.scaling import Targets, standardise, targets_of
 from torchbandit.gp.solution import Solution, solve
@@ -39,7 +39,7 @@ class Posterior:
         self,
         prior: Prior,
         hyper: Hyperparameters,
-        rows: Observations,
+        rows: Data,
         factor: Factor,
         solution: Solution,
         context: Float[Tensor, "B c"] | None = None,
@@ -53,7 +53,7 @@ class Posterior:
     def of(
         prior: Prior,
         hyper: Hyperparameters,
-        rows: Observations,
+        rows: Data,
         targets: Targets | None = None,
         settled: Bool[Tensor, "B n"] | None = None,
     ) -> "Posterior":
@@ -77,19 +77,19 @@ class Posterior:
         factor = self.factor.projected(self.hyper, self.rows, self.prior.arms)
         return Posterior(self.prior, self.hyper, self.rows, factor, self.solution)
 
-    def extended(self, new: Observations) -> "Posterior":
+    def extended(self, new: Data) -> "Posterior":
         """After more observations, in O(n²) each, with the same model, scaling and trend."""
         rows = self.rows.appended(new)
         targets = targets_of(rows, self.solution.targets.scaling)
         return self.solved(rows, self.grown(rows, targets.counted), targets, self.solution.mean)
 
-    def expecting(self, pending: Observations) -> "Posterior":
+    def expecting(self, pending: Data) -> "Posterior":
         """With the variance that one pending action will leave, and the same mean (GP-BUCB)."""
         rows = self.rows.appended(pending)
         factor = self.grown(rows, rows.present)
         return Posterior(self.prior, self.hyper, rows, factor, self.solution.padded())
 
-    def grown(self, rows: Observations, counted: Bool[Tensor, "B n"]) -> Factor:
+    def grown(self, rows: Data, counted: Bool[Tensor, "B n"]) -> Factor:
         """The factor of `rows`, which start with this posterior's own."""
         factor, scaling = self.factor, self.solution.targets.scaling
         for n in range(self.rows.n + 1, rows.n + 1):
@@ -99,7 +99,7 @@ class Posterior:
         return factor
 
     def solved(
-        self, rows: Observations, factor: Factor, targets: Targets, mean: PriorMean | None = None
+        self, rows: Data, factor: Factor, targets: Targets, mean: PriorMean | None = None
     ) -> "Posterior":
         solution = solve(self.prior, self.hyper, rows, factor, targets, mean)
         return Posterior(self.prior, self.hyper, rows, factor, solution)
@@ -224,9 +224,9 @@ class Posterior:
         return torch.add(top[:, -1:], deviation, alpha=tolerance) > top[:, :1]
 
     @property
-    def reach(self) -> Float[Tensor, "B 1 d"]:
-        reach = self.hyper.kernel.reach
-        return reach[..., : -self.prior.contexts] if self.prior.contexts else reach
+    def step_scale(self) -> Float[Tensor, "B 1 d"]:
+        step_scale = self.hyper.kernel.step_scale
+        return step_scale[..., : -self.prior.contexts] if self.prior.contexts else step_scale
 
     def inputs(self, x: Points) -> Float[Tensor, "B m d+c"]:
         if self.context is None:

@@ -10,12 +10,12 @@ from gpytorch.means import ConstantMean, ZeroMean
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from torchbandit.data import Data
 from torchbandit.gp import kernels
 from torchbandit.gp.defaults import build_modules
 from torchbandit.gp.kernels import BoundKernel, Frame, ModuleKernel, Stationary
 from torchbandit.gp.model import GP
 from torchbandit.gp.modules import DomeMean, GroupedMatern
-from torchbandit.gp.observations import Observations
 from torchbandit.gp.parameters import Parameters, Vector
 from torchbandit.ops.first_order import GENERIC, first_order
 from torchbandit.ops.profiles import Profile
@@ -126,7 +126,7 @@ class Prior:
         hyper = self.initial()
         return self.bind(hyper.vector[:1], Frame(*(part[:1] for part in hyper.frame)), hyper.warped)
 
-    def frame_for(self, rows: Observations) -> Frame:
+    def frame_for(self, rows: Data) -> Frame:
         """Contexts have no stated bounds, so a learning model scales them by their range so far."""
         frame = self._frame()
         contexts, present = rows.x[..., -self.contexts :], rows.present.unsqueeze(-1)

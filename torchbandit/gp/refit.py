@@ -6,9 +6,9 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
+from torchbandit.data import Data
 from torchbandit.gp.fit import Effort, optimise, scout, with_replicate_noise
 from torchbandit.gp.newton import NewtonPlan, newton_step
-from torchbandit.gp.observations import Observations
 from torchbandit.gp.posterior import Posterior
 from torchbandit.gp.prior import Hyperparameters, Prior
 from torchbandit.gp.scaling import QUIET, Targets, standardise, targets_of
@@ -24,9 +24,9 @@ def stepped(
     old: Posterior,
     plan: NewtonPlan | None,
     hyper: Hyperparameters,
-    rows: Observations,
+    rows: Data,
     targets: Targets,
-    unmerged: Observations | None,
+    unmerged: Data | None,
     where: Mask,
 ) -> Hyperparameters:
     """A little way towards the mode. `unmerged` starts with the `old` posterior's own rows."""
@@ -49,7 +49,7 @@ def stepped(
 
 
 def converged(
-    prior: Prior, plan: NewtonPlan | None, hyper: Hyperparameters, rows: Observations, where: Mask
+    prior: Prior, plan: NewtonPlan | None, hyper: Hyperparameters, rows: Data, where: Mask
 ) -> tuple[Hyperparameters, Mask]:
     """Pick the mode and the warp on a sample, then fit to the end.
 
@@ -71,7 +71,7 @@ def converged(
     return prior.bind(vector, hyper.frame, warped), plain
 
 
-def is_quiet(hyper: Hyperparameters, rows: Observations) -> Bool[Tensor, "B 1"]:
+def is_quiet(hyper: Hyperparameters, rows: Data) -> Bool[Tensor, "B 1"]:
     """Whether noise is small beside the signal, without which the warp is off.
 
     Compressing bad rewards that come by chance would change which action has the best mean.

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from torchbandit.gp.observations import Observations
+from torchbandit.data import Data
 from torchbandit.tensors import kept
 
 # A gap this many times the range of the rewards above it is a cliff, as when a run diverges.
@@ -75,14 +75,14 @@ class Targets(NamedTuple):
         return self.values.amin(1, keepdim=True)
 
 
-def targets_of(rows: Observations, scaling: Scaling | None) -> Targets:
+def targets_of(rows: Data, scaling: Scaling | None) -> Targets:
     if scaling is None:
         return Targets(rows.reward, rows.present, None)
     counted = _counted(rows, scaling.floor)
     return Targets(kept(scaling.apply(rows.reward), counted, 0), counted, scaling)
 
 
-def standardise(rows: Observations, warped: Bool[Tensor, "B 1"]) -> Targets:
+def standardise(rows: Data, warped: Bool[Tensor, "B 1"]) -> Targets:
     """Compress the rewards below the median where `warped`, then centre and scale them."""
     last = rows.present.sum(1, keepdim=True).sub_(1).clamp_min_(0)
     ranked = kept(rows.reward, rows.present, torch.inf).sort(1).values.nan_to_num(posinf=0.0)
@@ -129,7 +129,7 @@ def _cliffs(
     return floor, kept(ranges, cliff, torch.inf).amin(1, keepdim=True).nan_to_num(posinf=0.0)
 
 
-def _counted(rows: Observations, floor: Tensor) -> Bool[Tensor, "B n"]:
+def _counted(rows: Data, floor: Tensor) -> Bool[Tensor, "B n"]:
     if rows.any_known:
         return ((rows.reward >= floor) | ((rows.weight > 1) & ~rows.known)) & rows.present
     # A reading below the floor needs a replicate; any other needs only to be there.

@@ -6,9 +6,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from torchbandit.data import Data
 from torchbandit.gp.factor import Factor
 from torchbandit.gp.mean import PriorMean
-from torchbandit.gp.observations import Observations
 from torchbandit.gp.prior import Hyperparameters, Prior
 from torchbandit.gp.scaling import Targets
 from torchbandit.tensors import row_times
@@ -33,7 +33,7 @@ class Solution(NamedTuple):
 def solve(
     prior: Prior,
     hyper: Hyperparameters,
-    rows: Observations,
+    rows: Data,
     factor: Factor,
     targets: Targets,
     mean: PriorMean | None = None,

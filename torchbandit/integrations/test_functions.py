@@ -93,8 +93,11 @@ class _Shifted(Problems):
         assert isinstance(env.space, Box)
         assert env.optimizer is not None
         lower, upper = env.space.lower.to(stream.device), env.space.upper.to(stream.device)
-        optimizer, reach = env.optimizer.to(stream.device), env.shift * (upper - lower)
-        least, most = (lower - optimizer).maximum(-reach), (upper - optimizer).minimum(reach)
+        optimizer, most_shift = env.optimizer.to(stream.device), env.shift * (upper - lower)
+        least, most = (
+            (lower - optimizer).maximum(-most_shift),
+            (upper - optimizer).minimum(most_shift),
+        )
         self.offset = least.lerp(most, stream.child("shift").uniform(len(lower)))
         self.limits = None if env.optimum_is_global else (lower, upper)
 

@@ -8,12 +8,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torchbandit.data import Data
 from torchbandit.engine import Engine, choose_device, is_reward
 from torchbandit.gp.belief import check_size
 from torchbandit.gp.draws import Path
 from torchbandit.gp.fit import log_jacobian, log_marginal_likelihood
 from torchbandit.gp.model import GP
-from torchbandit.gp.observations import Observations
 from torchbandit.gp.posterior import Posterior, Prediction
 from torchbandit.learning.hyperparameters import values_of, vector_of
 from torchbandit.live.shapes import Shapes
@@ -162,7 +162,7 @@ def condition(
     return Conditioned(Posterior(*parts, now=n + 1), shapes)
 
 
-def _given(engine: Engine, rows: Observations, given: dict[str, Any]) -> Posterior:
+def _given(engine: Engine, rows: Data, given: dict[str, Any]) -> Posterior:
     prior = engine.prior
     # Merging would give all the gradient by a repeated input to one of its copies.
     if prior.arms is not None and not prior.contexts:

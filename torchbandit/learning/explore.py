@@ -50,7 +50,7 @@ class _Softmax(Policy):
     policy: Policy
     temperature: float
     candidates: int
-    twin: int
+    replica: int
     differentiable: bool
     log_chances: dict[int, Float[Tensor, " B"]] = field(default_factory=dict)
 
@@ -63,7 +63,7 @@ class _Softmax(Policy):
             )
             logarithms = (scores / self.temperature).log_softmax(1)
             cumulative = logarithms.detach().exp().cumsum(1)
-            lot = round.stream.child("softmax", self.twin).uniform(1) * cumulative[:, -1:]
+            lot = round.stream.child("softmax", self.replica).uniform(1) * cumulative[:, -1:]
             chosen = torch.searchsorted(cumulative, lot).clamp_max(scores.shape[1] - 1)
             self.log_chances[round.t] = logarithms.gather(1, chosen).squeeze(1)
         index = torch.arange(len(chosen), device=chosen.device), chosen.squeeze(1)
@@ -90,8 +90,8 @@ def expected_regret(
 
         mean over problems of  Σₜ (Gₜ - G'ₜ) ∇θ log π(aₜ),    Gₜ = the regret from round t on,
 
-    where the baseline G' comes from a twin run: the same problem and noise, with other draws of the
-    actions. Each twin serves as the other's baseline.
+    where the baseline G' comes from a replica: the same problem and noise, with other draws of the
+    actions. Each of the two serves as the other's baseline.
 
     Args:
         seed: Picks the problems. Use a new one in each step of training.
@@ -102,11 +102,14 @@ def expected_regret(
         raise ValueError(f"temperature must be positive and finite, not {temperature}")
     batch, place = range(as_count(problems, "problems")), choose_device(device, problems)
     rounds, candidates = as_count(rounds, "rounds"), as_count(candidates, "candidates")
-    twins = [
-        _Softmax(policy, temperature, candidates, twin, torch.is_grad_enabled()) for twin in (0, 1)
+    replicas = [
+        _Softmax(policy, temperature, candidates, replica, torch.is_grad_enabled())
+        for replica in (0, 1)
     ]
     with own_mode():
-        rollouts = [Rollout(env, twin, model or GP(), batch, place, seed) for twin in twins]
+        rollouts = [
+            Rollout(env, replica, model or GP(), batch, place, seed) for replica in replicas
+        ]
         regret = torch.stack(
             [torch.stack([turn.regret for turn in run.rounds(rounds)]) for run in rollouts]
         )
@@ -114,12 +117,12 @@ def expected_regret(
         raise ValueError(
             "the regret is not finite: the environment needs an optimum, and no failures"
         )
-    if not twins[0].log_chances:
+    if not replicas[0].log_chances:
         raise ValueError(f"all {rounds} rounds went to the initial design: the policy needs more")
     to_come = regret.flip(1).cumsum(1).flip(1)
     advantage = to_come - to_come.flip(0)
     surrogate = regret.new_zeros(())
-    for twin in twins:
-        for t, log_chance in twin.log_chances.items():
-            surrogate = surrogate + (advantage[twin.twin, t - 1] * log_chance).mean() / 2
+    for replica in replicas:
+        for t, log_chance in replica.log_chances.items():
+            surrogate = surrogate + (advantage[replica.replica, t - 1] * log_chance).mean() / 2
     return to_come[:, 0].mean() + (surrogate - surrogate.detach())

@@ -4,17 +4,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbandit.data import Data
 from torchbandit.engine import Engine
 from torchbandit.gp.counts import Counts
 from torchbandit.gp.kernels import Frame
-from torchbandit.gp.observations import Observations
 from torchbandit.gp.prior import Hyperparameters
 from torchbandit.live.descriptions import Arrays
 from torchbandit.live.ledger import ARM, NOISE, POINT, REWARD, STATE, Ledger, State
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Actions
 
-Pending = dict[int, Observations]
+Pending = dict[int, Data]
 
 WITNESSES = 8
 
@@ -30,7 +30,7 @@ def capture(engine: Engine, ledger: Ledger, pending: Pending) -> Arrays:
     }
     for name, parts in tables.items():
         if parts:
-            rows = Observations.joined(parts)
+            rows = Data.joined(parts)
             state |= {f"table.{name}": rows.table, f"known.{name}": np.array(rows.any_known)}
     return {
         name: value.numpy(force=True) if isinstance(value, Tensor) else value
@@ -48,10 +48,10 @@ def restore(engine: Engine, ledger: Ledger, state: Arrays) -> Pending | None:
     def tensor(name: str) -> Tensor:
         return torch.tensor(state[name], device=prior.device)
 
-    def table(name: str) -> Observations | None:
+    def table(name: str) -> Data | None:
         if f"table.{name}" not in state:
             return None
-        return Observations(tensor(f"table.{name}"), bool(state[f"known.{name}"]), True)
+        return Data(tensor(f"table.{name}"), bool(state[f"known.{name}"]), True)
 
     parameters = prior.parameters
     names = parameters.named(parameters.initial)
@@ -123,7 +123,7 @@ def _on_device(engine: Engine, table: np.ndarray) -> Tensor:
     return torch.tensor(table.swapaxes(0, 1), device=engine.prior.device)
 
 
-def _rows(engine: Engine, table: Tensor) -> Observations:
+def _rows(engine: Engine, table: Tensor) -> Data:
     space, end = engine.space, POINT + engine.space.dimension
     if isinstance(space, Arms):
         arm = table[..., ARM].long()
@@ -133,6 +133,6 @@ def _rows(engine: Engine, table: Tensor) -> Observations:
     return engine.rows(actions, table[..., end:] if engine.prior.contexts else None)
 
 
-def _rewarded(engine: Engine, table: Tensor, rows: Observations) -> Observations:
+def _rewarded(engine: Engine, table: Tensor, rows: Data) -> Data:
     noise = table[..., NOISE]
     return engine.rewarded(rows, table[..., REWARD], None if noise.isnan().all() else noise)

@@ -1,1 +1,1 @@
-"""Hot operations: a short torch reference each, and a Triton twin in `ops.triton`."""
+"""Hot operations: a short torch reference each, and a Triton kernel in `ops.triton`."""

@@ -4,11 +4,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from torchbandit.ops.dispatch import has_twin
+from torchbandit.ops.dispatch import fusable
 from torchbandit.tensors import row_times
 
 
-@has_twin
+@fusable
 def absorb(
     root: Float[Tensor, "B r r"],
     weights: Float[Tensor, "B r"],
@@ -29,8 +29,8 @@ def absorb(
     return root, torch.addcmul(weights, direction, surprise), direction
 
 
-@has_twin
-def sweep(
+@fusable
+def scan(
     variance: Float[Tensor, "B M"],
     direction: Float[Tensor, "B r"],
     weights: Float[Tensor, "B r"],

@@ -10,7 +10,7 @@ from torch.linalg import vector_norm
 
 from torchbandit.tensors import take
 
-# The first move has a set length, in units of reach, so that the score's units do not matter.
+# The first move has a set length, in units of step_scale, so that the score's units do not matter.
 FIRST_MOVE = 0.3
 # The most that a step size grows at once. Where the score is nearly linear it would be unbounded.
 GROWTH = 4
@@ -21,23 +21,23 @@ OVERSHOOT = 1e-14
 Surface = Callable[[Float[Tensor, "B m d"], bool], tuple[Float[Tensor, "B m *one"], Any]]
 
 
-class Terrain(NamedTuple):
+class Region(NamedTuple):
     """Bounds, and the length that counts as one unit of a move in each direction (0 holds it)."""
 
     lower: Float[Tensor, " d"]
     upper: Float[Tensor, " d"]
-    reach: Float[Tensor, "B 1 d"]
+    step_scale: Float[Tensor, "B 1 d"]
 
     @staticmethod
-    def of(upper: Float[Tensor, " d"], reach: Float[Tensor, "B 1 d"]) -> "Terrain":
-        return Terrain(torch.zeros_like(upper), upper, reach)
+    def of(upper: Float[Tensor, " d"], step_scale: Float[Tensor, "B 1 d"]) -> "Region":
+        return Region(torch.zeros_like(upper), upper, step_scale)
 
     def moved(self, x: Float[Tensor, "B m d"], move: Tensor) -> Float[Tensor, "B m d"]:
-        return torch.addcmul(x, move, self.reach).clamp_(self.lower, self.upper)
+        return torch.addcmul(x, move, self.step_scale).clamp_(self.lower, self.upper)
 
 
 def ascend(
-    surface: Surface, x: Float[Tensor, "B m d"], terrain: Terrain, steps: int
+    surface: Surface, x: Float[Tensor, "B m d"], region: Region, steps: int
 ) -> tuple[Float[Tensor, "B m d"], Float[Tensor, "B m"]]:
     """The best point that each start meets in `steps` calls of `surface`, and its value.
 
@@ -45,8 +45,8 @@ def ascend(
     geometric mean of Barzilai and Borwein's two. A step may go downhill, and that is what lets this
     method cross narrow ridges quickly.
     """
-    unit = terrain.reach.clamp_min(1e-100).mul_(1 - OVERSHOOT)
-    least, most = (terrain.lower - x).div_(unit), (terrain.upper - x).div_(unit)
+    unit = region.step_scale.clamp_min(1e-100).mul_(1 - OVERSHOOT)
+    least, most = (region.lower - x).div_(unit), (region.upper - x).div_(unit)
     moves = [torch.zeros_like(x)]
     value, gradient = surface(moves[0], True)
     values = [value]
@@ -63,4 +63,4 @@ def ascend(
             step = torch.fmin(length.div_(change), torch.add(step, step, alpha=GROWTH - 1))
     best, when = torch.stack(values, 2).nan_to_num_(-torch.inf).view(-1, steps).max(1, True)
     move = take(torch.stack(moves, 2).flatten(0, 1), when)
-    return terrain.moved(x, move.view(x.shape)), best.view(x.shape[:2])
+    return region.moved(x, move.view(x.shape)), best.view(x.shape[:2])

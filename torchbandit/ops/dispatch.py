@@ -1,4 +1,4 @@
-"""Chooses between an operation's torch reference and its Triton twin."""
+"""Chooses between an operation's torch reference and its Triton kernel."""
 
 import os
 import shutil
@@ -23,15 +23,15 @@ def can_fuse(device: torch.device) -> bool:
     )
 
 
-def has_twin(reference: Operation) -> Operation:
+def fusable(reference: Operation) -> Operation:
     """Run the function of the same module and name in `ops.triton` where the device allows.
 
-    The first argument, a tensor, gives the device. A twin returns `NotImplemented` at sizes where
-    the reference is quicker. The reference stays reachable as `__wrapped__`.
+    The first argument, a tensor, gives the device. That function returns `NotImplemented` at
+    sizes where the reference is quicker. The reference stays reachable as `__wrapped__`.
     """
 
     @cache
-    def twin() -> Callable[..., Any]:
+    def fused() -> Callable[..., Any]:
         module = import_module(reference.__module__.replace(".ops.", ".ops.triton."))
         return getattr(module, reference.__name__)
 
@@ -40,7 +40,7 @@ def has_twin(reference: Operation) -> Operation:
         if first.is_cuda and can_fuse(first.device):
             # Triton launches on the current card, whichever one holds the tensors.
             with torch.cuda.device(first.get_device()):
-                result = twin()(first, *rest, **options)
+                result = fused()(first, *rest, **options)
             if result is not NotImplemented:
                 return result
         return reference(first, *rest, **options)

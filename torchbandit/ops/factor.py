@@ -4,14 +4,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.ops.dispatch import has_twin
+from torchbandit.ops.dispatch import fusable
 from torchbandit.tensors import row_times
 
 # The least noise, as a share of the prior variance, at which float64 still factorises replicates.
 LEAST_NOISE = 1e-11
 
 
-@has_twin
+@fusable
 def next_row(
     covariances: Float[Tensor, "B n+1"],
     noise: Float[Tensor, "B 1"],

@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from torchbandit.ops.dispatch import has_twin
+from torchbandit.ops.dispatch import fusable
 
 INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
@@ -25,7 +25,7 @@ def scramble(words: Words) -> Words:
     return _high_bits(words, 31) ^ words
 
 
-@has_twin
+@fusable
 def hashed_uniform(keys: Int[Tensor, " B"], salt: int, count: int) -> Float[Tensor, "B count"]:
     if keys.is_cuda:
         counters = torch.arange(count, device=keys.device) * INCREMENT + salt

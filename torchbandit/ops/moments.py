@@ -9,8 +9,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchbandit.ops.chunks import in_chunks
-from torchbandit.ops.climb import Terrain, ascend
-from torchbandit.ops.dispatch import has_twin
+from torchbandit.ops.climb import Region, ascend
+from torchbandit.ops.dispatch import fusable
 from torchbandit.ops.profiles import Profile, evaluate, quick_distance
 from torchbandit.ops.triangle import Triangle
 
@@ -35,7 +35,7 @@ class Expansion(NamedTuple):
     whitener: Float[Tensor, "B n n"]
 
 
-@has_twin
+@fusable
 def moments(
     x: Float[Tensor, "B m d"],
     expansion: Expansion,
@@ -64,29 +64,31 @@ def moments(
     return in_chunks(run, queries, state, expansion.points.shape[1])
 
 
-@has_twin
+@fusable
 def ascend_bound(
     x: Float[Tensor, "B m d"],
     expansion: Expansion,
     profile: Profile,
     alpha: float | Float[Tensor, "B 1"],
-    terrain: Terrain,
+    region: Region,
     steps: int,
 ) -> Sequence[Tensor]:
     """`ascend` on mean + alpha · std."""
 
-    def run(x: Tensor, reach: Tensor, *own: Tensor) -> list[Tensor]:
+    def run(x: Tensor, step_scale: Tensor, *own: Tensor) -> list[Tensor]:
         weight = own[0].unsqueeze(-1) if isinstance(alpha, Tensor) else alpha
         offset, scale, *rest = own[isinstance(alpha, Tensor) :]
         # Even without gradients, autograd's bookkeeping costs a tenth of each small operation.
         with torch.inference_mode():
-            by_moves = Expansion(torch.addcmul(offset, x, scale), scale * reach, *rest)
+            by_moves = Expansion(torch.addcmul(offset, x, scale), scale * step_scale, *rest)
             bound = _Evaluator(by_moves, profile, weight, x).bound
-            reached, values = ascend(bound, x, terrain._replace(reach=reach), steps)
+            reached, values = ascend(bound, x, region._replace(step_scale=step_scale), steps)
         return [reached.clone(), values + by_moves.level]
 
     weights = [alpha] if isinstance(alpha, Tensor) else []
-    return in_chunks(run, (x,), (terrain.reach, *weights, *expansion), expansion.points.shape[1])
+    return in_chunks(
+        run, (x,), (region.step_scale, *weights, *expansion), expansion.points.shape[1]
+    )
 
 
 class _Evaluator:

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchbandit.ops.chunks import in_chunks
-from torchbandit.ops.dispatch import has_twin
+from torchbandit.ops.dispatch import fusable
 
 LN2 = math.log(2)
 COINCIDENT = 1e-13
@@ -84,7 +84,7 @@ def quick_distance(a: Tensor, b: Tensor, profile: Profile) -> Float[Tensor, "B m
     return squared.mul_(squared.rsqrt())
 
 
-@has_twin
+@fusable
 def correlation(
     a: Float[Tensor, "B m d"], b: Float[Tensor, "B n d"], profile: Profile, slope: bool = False
 ) -> Float[Tensor, "B m n"]:

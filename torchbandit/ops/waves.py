@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchbandit.ops.chunks import in_chunks
-from torchbandit.ops.dispatch import has_twin
+from torchbandit.ops.dispatch import fusable
 
 
 class Waves(NamedTuple):
@@ -21,7 +21,7 @@ class Waves(NamedTuple):
     amplitude: Float[Tensor, "B 1 F"]
 
 
-@has_twin
+@fusable
 def superpose(x: Float[Tensor, "B m d"], waves: Waves, gradient: bool) -> Sequence[Tensor]:
     """Values `[B, m]`, then their gradient `[B, m, d]` if asked, in the dtype of `x`."""
     state = [part.to(x.dtype) for part in waves]

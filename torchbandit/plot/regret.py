@@ -55,7 +55,7 @@ def regret_curves(
     lines: dict[str, Any] = {}
     for panel, (name, each) in zip(axes, panels, strict=True):
         lines |= _draw(panel, groups[name], each, study.policies, log, confidence)
-        estimated = next(iter(groups[name].values())).arena.optimum_is_estimate
+        estimated = next(iter(groups[name].values())).env_info.optimum_is_estimate
         if len(groups) > 1 or estimated:
             title = style.literal(name) + (" (estimated optimum)" if estimated else "")
             panel.set_title(title, fontsize="medium")

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchbandit.gp.posterior import Posterior
-from torchbandit.ops.climb import Terrain
+from torchbandit.ops.climb import Region
 from torchbandit.ops.moments import ascend_bound
 from torchbandit.score import Points, Score, Values
 from torchbandit.search.round import Round
@@ -81,16 +81,16 @@ class Bound(MomentScore):
         mean, std, gradient = posterior.expanded(x, posterior.expansion, each, True)
         return self.rule(mean, std), gradient
 
-    def ascend(self, x: Points, terrain: Terrain, steps: int) -> tuple[Points, Values]:
+    def ascend(self, x: Points, region: Region, steps: int) -> tuple[Points, Values]:
         posterior, prior = self.posterior, self.posterior.prior
         if prior.profile is None or prior.has_mean_module:
-            return super().ascend(x, terrain, steps)
+            return super().ascend(x, region, steps)
         if prior.contexts:
             # A context is more features, which stay where they are.
-            sides = zip(terrain, (-torch.inf, torch.inf, 0), strict=True)
-            terrain = Terrain(*(pad(side, (0, prior.contexts), value=fill) for side, fill in sides))
+            sides = zip(region, (-torch.inf, torch.inf, 0), strict=True)
+            region = Region(*(pad(side, (0, prior.contexts), value=fill) for side, fill in sides))
         reached, values = ascend_bound(
-            posterior.inputs(x), posterior.expansion, prior.profile, self.alpha, terrain, steps
+            posterior.inputs(x), posterior.expansion, prior.profile, self.alpha, region, steps
         )
         return reached[..., : x.shape[-1]] if prior.contexts else reached, values
 

@@ -19,7 +19,7 @@ OVERHANG = 1.3
 
 
 class Layout(NamedTuple):
-    """A group spans `radius · reach + width`, around `local · leader + middle`."""
+    """A group spans `radius · step_scale + width`, around `local · leader + middle`."""
 
     local: Float[Tensor, "groups 1"]
     middle: Float[Tensor, "groups 1"]
@@ -48,11 +48,11 @@ class Layout(NamedTuple):
         )
 
 
-def scatter(
+def draw_candidates(
     posterior: Posterior, layout: Layout, size: int, stream: Stream
 ) -> Float[Tensor, "B groups size d"]:
     """Float32 points, since they only rank starts."""
-    width = torch.addcmul(layout.width, layout.radius, posterior.reach)
+    width = torch.addcmul(layout.width, layout.radius, posterior.step_scale)
     corner = torch.addcmul(layout.middle, layout.local, posterior.leader).sub_(width, alpha=0.5)
     corner, width = corner.float().unsqueeze(2), width.float().unsqueeze(2)
     features = width.shape[-1]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from torchbandit.ops.climb import Terrain
+from torchbandit.ops.climb import Region
 from torchbandit.score import Points, Score, Values
 from torchbandit.spaces.mixed import Space
 from torchbandit.tensors import take
@@ -14,7 +14,7 @@ def ascend_mixed(
     space: Space,
     score: Score,
     x: Points,
-    terrain: Terrain,
+    region: Region,
     steps: int,
     allowed: Callable[[Points, Values], Values],
 ) -> tuple[Points, Values]:
@@ -25,7 +25,7 @@ def ascend_mixed(
 
     def climb(x: Points, kind: str, steps: int) -> tuple[Points, Values]:
         moving = space.cached(kind, x.device, lambda: getattr(space, kind))
-        return score.ascend(x, terrain._replace(reach=terrain.reach * moving), steps)
+        return score.ascend(x, region._replace(step_scale=region.step_scale * moving), steps)
 
     if all(parameter.size is None for parameter in space.parameters.values()):
         return climb(x, "continuous", steps)

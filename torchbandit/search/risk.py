@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.gp.observations import Observations
+from torchbandit.data import Data
 from torchbandit.ops.profiles import expanded_square
 from torchbandit.score import Points, Score, Values
 
@@ -25,8 +25,8 @@ class Risk:
 
     def __init__(
         self,
-        successes: Observations,
-        failures: Observations,
+        successes: Data,
+        failures: Data,
         features: int,
         unit: float,
         optimism: float,

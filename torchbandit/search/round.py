@@ -8,15 +8,15 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from torchbandit.gp.observations import Observations
+from torchbandit.data import Data
 from torchbandit.gp.posterior import Posterior
-from torchbandit.ops.climb import Terrain
+from torchbandit.ops.climb import Region
 from torchbandit.score import Points, Score, Values
-from torchbandit.search.candidates import GROUPS, Layout, scatter
+from torchbandit.search.candidates import GROUPS, Layout, draw_candidates
 from torchbandit.search.mixed import ascend_mixed
 from torchbandit.search.risk import Cautious, Risk
 from torchbandit.spaces.arms import Arms
-from torchbandit.spaces.base import Actions, Domain, fingerprint
+from torchbandit.spaces.base import Actions, Domain, point_key
 from torchbandit.spaces.mixed import Space
 from torchbandit.streams import Stream
 from torchbandit.tensors import take
@@ -35,9 +35,9 @@ class Round:
     space: Domain
     stream: Stream
     posterior: Posterior
-    failures: Observations | None = None
+    failures: Data | None = None
     # Actions that may not be played again.
-    barred: Observations | None = None
+    barred: Data | None = None
 
     def maximize(self, score: Score) -> Actions:
         """The playable action with the highest score, kept clear of past failures."""
@@ -69,7 +69,7 @@ class Round:
     def candidates(self, count: int) -> Actions:
         """`count` playable actions: some anywhere, and off a grid, some near the best so far."""
         if (arms := self.posterior.prior.arms) is None:
-            grouped = self._scatter(-(-count // GROUPS)).transpose(1, 2).flatten(1, 2)
+            grouped = self._draw_candidates(-(-count // GROUPS)).transpose(1, 2).flatten(1, 2)
             return Actions(self._snap(grouped[:, :count].double()))
         if count >= arms.shape[1]:
             return self.all_arms
@@ -113,7 +113,7 @@ class Round:
 
     def _climb(self, score: Score) -> Actions:
         features = self.space.encoding.features
-        grouped = self._scatter(20 if features <= 12 else 48)
+        grouped = self._draw_candidates(20 if features <= 12 else 48)
         candidates, steps = grouped.flatten(1, 2), min(7 + features // 4, 30) * score.patience
         if isinstance(self.space, Space) or self.barred is not None:
             candidates = self._snap(candidates.double())
@@ -128,13 +128,11 @@ class Round:
         starts = take(candidates.view(-1, *grouped.shape[2:]), best.unsqueeze(1))
         starts = starts.view(-1, GROUPS, features).double()
 
-        terrain = Terrain(*self._layout.bounds, self.posterior.reach)
+        region = Region(*self._layout.bounds, self.posterior.step_scale)
         if isinstance(self.space, Space):
-            x, values = ascend_mixed(
-                self.space, score, starts, terrain, steps, self._allowed_points
-            )
+            x, values = ascend_mixed(self.space, score, starts, region, steps, self._allowed_points)
         else:
-            x, values = score.ascend(starts, terrain, steps)
+            x, values = score.ascend(starts, region, steps)
         if self.barred is not None:
             # A climb that ends on a barred action falls back on its start.
             barred = self._is_barred(Actions(x))
@@ -142,9 +140,9 @@ class Round:
             values = screened.view_as(values).where(barred, values.clamp_min(LOWEST))
         return Actions(take(x, values.argmax(1, keepdim=True)).squeeze(1))
 
-    def _scatter(self, size: int) -> Float[Tensor, "B groups size d"]:
+    def _draw_candidates(self, size: int) -> Float[Tensor, "B groups size d"]:
         stream = self.stream.child("candidates")
-        return scatter(self.posterior, self._layout, size, stream)
+        return draw_candidates(self.posterior, self._layout, size, stream)
 
     @property
     def _layout(self) -> Layout:
@@ -192,5 +190,5 @@ class Round:
 
     def _keys(self, actions: Actions) -> Values:
         if actions.arm is None or self.space.grid is None:
-            return fingerprint(actions.x).nan_to_num_()
+            return point_key(actions.x).nan_to_num_()
         return actions.arm.double().contiguous()

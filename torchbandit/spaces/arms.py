@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from torchbandit.spaces.base import Actions, Domain, Encoding, fingerprint, require_finite
+from torchbandit.spaces.base import Actions, Domain, Encoding, point_key, require_finite
 from torchbandit.spaces.columns import Columns, encode_columns, is_log_spaced
 from torchbandit.spaces.named import by_name
 from torchbandit.tensors import CPU, DOUBLE, as_count, as_double
@@ -192,8 +192,8 @@ class Arms(Domain):
     def _nearest(self, points: Float[Tensor, "... d"]) -> Int[Tensor, "..."]:
         """The arms with these features, give or take a trip through float32."""
         encoded = self.encode(points.detach()).reshape(-1, self.dimension)
-        keys, order = fingerprint(self.grid).sort(stable=True)
-        arm = order[torch.searchsorted(keys, fingerprint(encoded)).clamp_max(self.size - 1)]
+        keys, order = point_key(self.grid).sort(stable=True)
+        arm = order[torch.searchsorted(keys, point_key(encoded)).clamp_max(self.size - 1)]
         if (inexact := (self.grid[arm] != encoded).any(1)).any():
             from scipy.spatial import KDTree
 

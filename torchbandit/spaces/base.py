@@ -134,7 +134,7 @@ def require_finite(values: Tensor, name: str) -> None:
         raise ValueError(f"{name} must be finite, but {name}{place} is {values[*place].item()}")
 
 
-def fingerprint(x: Float[Tensor, "... d"]) -> Float[Tensor, "..."]:
+def point_key(x: Float[Tensor, "... d"]) -> Float[Tensor, "..."]:
     """One number a point: equal for equal points, and otherwise equal by a 1e-15 chance."""
     return (x * _irregular(x.shape[-1], x.device)).sum(-1)
 

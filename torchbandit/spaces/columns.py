@@ -166,9 +166,9 @@ def describe_column(name: Hashable, content: list[Any] | np.ndarray) -> str:
     # Not merged: CO and Co are different substances.
     seen: dict[str, str] = {}
     for label in labels:
-        twin = seen.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
-        if twin != label:
-            return f"{line}; {twin!r} and {label!r} look alike but count as different"
+        alike = seen.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+        if alike != label:
+            return f"{line}; {alike!r} and {label!r} look alike but count as different"
     return line
 
 

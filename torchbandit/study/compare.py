@@ -17,7 +17,7 @@ from torchbandit.policies.base import Policy
 from torchbandit.study import memory
 from torchbandit.study.gather import Gatherer, extended_edges
 from torchbandit.study.results import Key, Study
-from torchbandit.study.run import Arena, Run
+from torchbandit.study.run import EnvInfo, Run
 from torchbandit.study.settings import Settings
 from torchbandit.study.shard import Job, Shard
 from torchbandit.study.workers import run_here, run_on
@@ -136,8 +136,8 @@ def compare(
             shards = run_on(executor, jobs, tasks, where, bar.update)
         stack.enter_context(closing(shards))
         _collect(shards, gatherers, store)
-        arenas = {name: Arena.of(job.env) for (name, _), job in jobs.items()}
-        runs = {key: gatherers[key].run(settings, arenas[key[0]]) for key in jobs}
+        env_infos = {name: EnvInfo.of(job.env) for (name, _), job in jobs.items()}
+        runs = {key: gatherers[key].run(settings, env_infos[key[0]]) for key in jobs}
     return Study(runs, dict.fromkeys(jobs, problems), batched)
 
 

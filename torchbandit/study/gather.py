@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from torchbandit.study.run import Arena, Data, Run
+from torchbandit.study.run import Columns, EnvInfo, Run
 from torchbandit.study.settings import Settings
 from torchbandit.study.shard import Shard
 from torchbandit.tensors import CPU
@@ -30,7 +30,7 @@ class Gatherer:
         for start, part in self.parts.items():
             self.rows[start] = slice(self.count, self.count + len(part))
             self.count += len(part)
-        self.data: Data = {}
+        self.data: Columns = {}
         self.seconds = 0.0
 
     def add(self, shard: Shard) -> None:
@@ -45,6 +45,6 @@ class Gatherer:
                 self.data[name] = values.new_empty(self.count, *values.shape[1:])
             self.data[name][self.rows[start]] = values[:used]
 
-    def run(self, settings: Settings, arena: Arena) -> Run:
+    def run(self, settings: Settings, env_info: EnvInfo) -> Run:
         numbers = [torch.arange(part.start, part.stop, device=CPU) for part in self.parts.values()]
-        return Run(self.data, settings, torch.cat(numbers), self.seconds, arena)
+        return Run(self.data, settings, torch.cat(numbers), self.seconds, env_info)

@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torchbandit.data import Data
 from torchbandit.engine import Engine
 from torchbandit.envs.base import Env, Play, Problems
 from torchbandit.gp.model import GP
-from torchbandit.gp.observations import Observations
 from torchbandit.policies.base import Policy
 from torchbandit.spaces.base import Actions
 from torchbandit.streams import Stream
@@ -60,7 +60,7 @@ class Rollout:
     def rounds(self, count: int, batch: int = 1, delay: int = 0) -> Iterator[Outcome]:
         """Rewards arrive together, `delay` rounds after the last of each `batch` of actions."""
         engine = self.engine
-        pending: deque[Observations] = deque()
+        pending: deque[Data] = deque()
         rewards: deque[Tensor] = deque()
         for t in range(1, count + 1):
             context = self.problems.context(t)

@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # Host tensors whose first axis is the problem. Those of a recommendation have no axis of rounds.
-Data = dict[str, Tensor]
+Columns = dict[str, Tensor]
 
 
-class Arena(NamedTuple):
+class EnvInfo(NamedTuple):
     """What reading results needs to know of their environment."""
 
     names: list[str]
@@ -32,11 +32,11 @@ class Arena(NamedTuple):
     features: Float[Tensor, "M d"] | None
 
     @staticmethod
-    def of(env: Env) -> "Arena":
+    def of(env: Env) -> "EnvInfo":
         grid, features = env.space.grid, None
         if grid is not None:
             features = env.space.decode(Actions(grid, torch.arange(len(grid), device=CPU)))
-        return Arena(list(env.space.names), bool(env.minimize), env.optimum_is_estimate, features)
+        return EnvInfo(list(env.space.names), bool(env.minimize), env.optimum_is_estimate, features)
 
 
 def kept_rounds(settings: Settings) -> Int[Tensor, " T"]:
@@ -53,13 +53,13 @@ class Run:
     optimum is unknown; `measure` then gives noiseless values in its place.
     """
 
-    data: Data
+    data: Columns
     settings: Settings
     # Each row's problem number. Only an unfinished study leaves gaps.
     problems: Int[Tensor, " B"]
     # Time spent on the rounds, summed over shards. The recommendation is not counted.
     seconds: float
-    arena: Arena
+    env_info: EnvInfo
 
     @property
     def knows_optimum(self) -> bool:
@@ -112,11 +112,11 @@ class Run:
     @property
     def arms(self) -> Int[Tensor, "B T"] | None:
         """The row numbers of the actions, on a finite space."""
-        return None if self.arena.features is None else self._kept("arm").long()
+        return None if self.env_info.features is None else self._kept("arm").long()
 
     @property
     def recommended_arm(self) -> Int[Tensor, " B"] | None:
-        return None if self.arena.features is None else self._kept("recommended_arm").long()
+        return None if self.env_info.features is None else self._kept("recommended_arm").long()
 
     @property
     def contexts(self) -> Float[Tensor, "B T c"] | None:
@@ -137,15 +137,15 @@ class Run:
 
     @property
     def lower_is_better(self) -> bool:
-        return self.knows_optimum or self.arena.minimize
+        return self.knows_optimum or self.env_info.minimize
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each problem and kept round."""
         import pandas as pd
 
         # Six columns, up to six more in temporaries and running totals, and the actions.
-        actions = len(self.arena.names) if self.settings.actions else 0
-        copies = 1 if self.arena.features is None else 2
+        actions = len(self.env_info.names) if self.settings.actions else 0
+        copies = 1 if self.env_info.features is None else 2
         check_fits(self.rewards.nbytes * (12 + copies * actions), "the frame", FRAME_REMEDY)
         columns: dict[str, Any] = {
             "problem": self.problems.repeat_interleave(len(self.rounds)),
@@ -160,7 +160,9 @@ class Run:
             if self.contexts is not None:
                 for place, values in enumerate(self.contexts.flatten(0, -2).T):
                     columns[f"context{place}"] = values
-            for name, values in zip(self.arena.names, self.actions.flatten(0, -2).T, strict=True):
+            for name, values in zip(
+                self.env_info.names, self.actions.flatten(0, -2).T, strict=True
+            ):
                 taken = name in columns or name in ("environment", "policy")
                 columns[f"action_{name}" if taken else name] = values
         return pd.DataFrame({name: values.numpy() for name, values in columns.items()})
@@ -177,9 +179,9 @@ class Run:
         return values if self.knows_optimum else torch.full_like(values, torch.nan)
 
     def _actions(self, prefix: str) -> Tensor:
-        if self.arena.features is None:
+        if self.env_info.features is None:
             return self._kept(f"{prefix}x")
-        return self.arena.features[self._kept(f"{prefix}arm")]
+        return self.env_info.features[self._kept(f"{prefix}arm")]
 
     def _kept(self, name: str) -> Tensor:
         if name not in self.data:

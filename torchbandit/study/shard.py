@@ -19,7 +19,7 @@ from torchbandit.gp.model import GP
 from torchbandit.policies.base import Policy
 from torchbandit.study.measures import accumulated, measure_name
 from torchbandit.study.rollout import Outcome, Rollout
-from torchbandit.study.run import Data, kept_rounds
+from torchbandit.study.run import Columns, kept_rounds
 from torchbandit.study.settings import Settings
 from torchbandit.tensors import CPU, DOUBLE, own_mode
 
@@ -40,7 +40,7 @@ class Job:
 
 class Shard(NamedTuple):
     problems: range
-    data: Data
+    data: Columns
     seconds: float
 
 
@@ -94,7 +94,7 @@ def _play(job: Job, problems: range, device: torch.device, advance: Advance) -> 
 
     # Rounds come first on the device, so that each round writes a few contiguous rows.
     scores = torch.empty(settings.rounds, len(problems), dtype=DOUBLE, device=device)
-    buffers: Data = {}
+    buffers: Columns = {}
     with ThreadPoolExecutor(1) as background:
         for t, outcome in enumerate(
             rollout.rounds(settings.rounds, settings.batch, settings.delay)
@@ -136,7 +136,7 @@ def _action(outcome: Outcome) -> tuple[str, Tensor]:
     return ("x", outcome.play.x) if outcome.play.arm is None else ("arm", outcome.play.arm)
 
 
-def _fields(outcome: Outcome, actions: bool) -> Data:
+def _fields(outcome: Outcome, actions: bool) -> Columns:
     fields = {"reward": outcome.reward}
     if actions:
         fields.update([_action(outcome)])
@@ -145,14 +145,14 @@ def _fields(outcome: Outcome, actions: bool) -> Data:
     return fields
 
 
-def _host_like(buffers: Data) -> Data:
+def _host_like(buffers: Columns) -> Columns:
     return {
         name: torch.zeros(values.transpose(0, 1).shape, dtype=values.dtype, device=CPU)
         for name, values in buffers.items()
     }
 
 
-def _totals(scores: Float[Tensor, "T B"], job: Job, known: bool) -> Data:
+def _totals(scores: Float[Tensor, "T B"], job: Job, known: bool) -> Columns:
     """Cumulative and simple regret in the kept rounds, a few problems at a time."""
     columns, lower_is_better = kept_rounds(job.settings) - 1, known or job.env.minimize
     pieces: dict[str, list[Tensor]] = {"instant": [], "cumulative": [], "simple": []}

@@ -21,7 +21,7 @@ from torchbandit.study import parquet
 from torchbandit.study.gather import Gatherer, extended_edges
 from torchbandit.study.identity import describe, fingerprint
 from torchbandit.study.results import Key, Study
-from torchbandit.study.run import Arena
+from torchbandit.study.run import EnvInfo
 from torchbandit.study.settings import Settings
 from torchbandit.study.shard import Job, Shard
 
@@ -44,7 +44,7 @@ def load_study(folder: FilePath) -> Study:
                 gatherer = Gatherer(finished, planned[key])
                 for part in finished:
                     gatherer.add(store.read(key, part))
-                runs[key] = gatherer.run(store.settings, store.arena(name))
+                runs[key] = gatherer.run(store.settings, store.env_info(name))
     return Study(runs, planned)
 
 
@@ -65,10 +65,10 @@ class Store:
         edges = self.environments[key[0]]["policies"][key[1]]["edges"]
         return [range(*pair) for pair in pairwise(edges)]
 
-    def arena(self, name: str) -> Arena:
+    def env_info(self, name: str) -> EnvInfo:
         entry = self.environments[name]
         features = parquet.read_features(self._arms_path(name)) if entry["finite"] else None
-        return Arena(entry["names"], entry["minimize"], entry["optimum_is_estimate"], features)
+        return EnvInfo(entry["names"], entry["minimize"], entry["optimum_is_estimate"], features)
 
     def has(self, key: Key, problems: range) -> bool:
         return self._shard_path(key, problems).exists()
@@ -119,9 +119,9 @@ class Store:
         if self.environments and self.environments.keys().isdisjoint(envs):
             raise self._refusal(f"its environments are {list(self.environments)}, not {list(envs)}")
 
-        arenas = {name: Arena.of(env) for name, env in envs.items()}
+        env_infos = {name: EnvInfo.of(env) for name, env in envs.items()}
         for name, env in envs.items():
-            facts = arenas[name]._asdict()
+            facts = env_infos[name]._asdict()
             finite = facts.pop("features") is not None
             self.environments.setdefault(name, {**facts, "finite": finite, "policies": {}})
             self._match(self.environments[name], "environment", env, f"the environment {name!r}")
@@ -140,9 +140,9 @@ class Store:
             raise self._refusal(f"it was begun with torchbandit {stored}, whose results may differ")
         text = json.dumps(self.manifest, indent=1) + "\n"
         write_atomically(self.path / MANIFEST, text.encode())
-        for name, arena in arenas.items():
-            if arena.features is not None:
-                parquet.write_features(self._arms_path(name), arena.features)
+        for name, env_info in env_infos.items():
+            if env_info.features is not None:
+                parquet.write_features(self._arms_path(name), env_info.features)
 
     def _forget_unstarted(self) -> None:
         """A run that failed before its first shard may be mended and tried again."""

@@ -155,7 +155,7 @@ def _note(study: Study, baseline: str, confidence: float) -> str:
     if len(study.policies) > 1:
         note += f" Differences and wins are against {baseline}, problem by problem."
     for sentence, applies in (
-        ("The optimum of {} is an estimate.", lambda run: run.arena.optimum_is_estimate),
+        ("The optimum of {} is an estimate.", lambda run: run.env_info.optimum_is_estimate),
         (
             "The optimum of {} is unknown, so noiseless values stand in for regret.",
             lambda run: not run.knows_optimum,

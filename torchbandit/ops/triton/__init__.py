@@ -1,1 +1,1 @@
-"""Triton twins of the operations in `torchbandit.ops`, under the same names."""
+"""Triton kernels of the operations in `torchbandit.ops`, under the same names."""

@@ -36,7 +36,7 @@ def _absorb(
 
 
 @triton.jit(do_not_specialize=["problems", "count", "rank"])
-def _sweep(
+def _scan(
     variance, direction, weights, basis, offset, alpha, variance_out, arm_out,
     problems, count, rank,
     RANK: tl.constexpr, PROBLEMS: tl.constexpr, ARMS: tl.constexpr, PAIRS: tl.constexpr,
@@ -81,7 +81,7 @@ def absorb(
     return root, weights, direction
 
 
-def sweep(
+def scan(
     variance: Tensor,
     direction: Tensor,
     weights: Tensor,
@@ -95,7 +95,7 @@ def sweep(
     inputs = [part.contiguous() for part in (variance, direction, weights, basis, offset)]
     left = torch.empty_like(inputs[0])
     arm = torch.empty(problems, dtype=torch.int64, device=variance.device)
-    _sweep[(tiles(problems, rows),)](
+    _scan[(tiles(problems, rows),)](
         *inputs, constant(alpha or 0.0, variance.device), left, arm, problems, count, rank,
         padded(rank), rows, arms, count % 2 == 0, num_warps=warps, num_stages=stages,
     )  # fmt: skip

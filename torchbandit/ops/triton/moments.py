@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchbandit.ops import climb
 from torchbandit.ops import moments as reference
-from torchbandit.ops.climb import Terrain
+from torchbandit.ops.climb import Region
 from torchbandit.ops.moments import Expansion
 from torchbandit.ops.profiles import Profile
 from torchbandit.ops.triton.profiles import evaluate
@@ -168,7 +168,7 @@ def _moments(
 
 @triton.jit(do_not_specialize=[*SIZES, "steps"])
 def _ascend_bound(
-    x, alpha, lower, upper, reach, best_x, best_out, trail, scratch, m, alpha_stride, steps,
+    x, alpha, lower, upper, step_scale, best_x, best_out, trail, scratch, m, alpha_stride, steps,
     offset, scale, points, level, curvature, coefficients, outputscale, whitener,
     n, d, problem_stride, row_stride,
     PROFILE: tl.constexpr, SLOPE_UNIT: tl.constexpr, FEATURES: tl.constexpr,
@@ -195,7 +195,7 @@ def _ascend_bound(
         point, value = block(current, here, m, features, d, d), mean + weight * std
         store_block(best_x, tl.where(value > best, here, m), m, features, d, point)
         best = tl.where(value > best, value, best)
-        unit = line(reach + problem * d, features, d)
+        unit = line(step_scale + problem * d, features, d)
         gradient *= unit
         if count == 0:
             slope = tl.maximum(tl.sum(gradient * gradient, 1), tl.full([1], 1e-200, tl.float64))
@@ -268,7 +268,7 @@ def ascend_bound(
     expansion: Expansion,
     profile: Profile,
     alpha: float | Tensor,
-    terrain: Terrain,
+    region: Region,
     steps: int,
 ) -> Sequence[Tensor]:
     if not (launch := _Launch(x, expansion, profile, True)).pays:
@@ -276,7 +276,7 @@ def ascend_bound(
     x, (weights, stride) = x.contiguous(), _weights(alpha, x.device)
     reached, values = torch.empty_like(x), x.new_empty(x.shape[:2])
     _ascend_bound[launch.grid](
-        x, weights, *(part.contiguous() for part in terrain), reached, values,
+        x, weights, *(part.contiguous() for part in region), reached, values,
         x.new_empty(3 * x.numel()), x.new_empty(launch.scratch), x.shape[1], stride, steps,
         *launch.arguments, **launch.options,
     )  # fmt: skip

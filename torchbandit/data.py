@@ -7,14 +7,14 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from torchbandit.gp.growing import Growing
-from torchbandit.spaces.base import Actions, fingerprint
+from torchbandit.growing import Growing
+from torchbandit.spaces.base import Actions, point_key
 from torchbandit.tensors import take
 
 REWARD, WEIGHT, SCATTER, KNOWN, TIME, ARM, INPUTS = range(7)
 
 
-class Observations:
+class Data:
     """A `[B, n, 6 + d]` table. Each row has these columns, then the model's inputs.
 
     reward   the mean of the row's readings, with the sign that makes higher better
@@ -38,7 +38,7 @@ class Observations:
     @staticmethod
     def of(
         actions: Actions, weight: Float[Tensor, "B n"] | float = 1.0, time: Tensor | int = 0
-    ) -> "Observations":
+    ) -> "Data":
         """Rows that await their rewards."""
         table = torch.nn.functional.pad(actions.x, (INPUTS, 0))
         for column, values in ((WEIGHT, weight), (TIME, time), (ARM, actions.arm)):
@@ -46,20 +46,20 @@ class Observations:
                 table[..., column] = values
             elif values:
                 table[..., column].fill_(values)
-        return Observations(table)
+        return Data(table)
 
     def rewarded(
         self, reward: Float[Tensor, "B n"], noise: Float[Tensor, "B n"] | None = None
-    ) -> "Observations":
+    ) -> "Data":
         """`noise` is the known variance of a reading, or NaN where it is not known."""
         table = torch.cat([reward.unsqueeze(-1), self.table[..., WEIGHT:]], -1)
         if noise is not None:
             table[..., KNOWN] = ~noise.isnan()
             table[..., WEIGHT] = self.weight / noise.nan_to_num(1.0).clamp_min(1e-100)
-        return Observations(table, noise is not None)
+        return Data(table, noise is not None)
 
     @staticmethod
-    def joined(parts: Sequence["Observations"]) -> "Observations":
+    def joined(parts: Sequence["Data"]) -> "Data":
         if len(parts) == 1:
             return parts[0]
         return _like(parts, torch.cat([part.table for part in parts], 1))
@@ -109,28 +109,28 @@ class Observations:
             repeats, scatter = repeats * ~self.known, scatter * ~self.known
         return repeats.sum(1, keepdim=True), scatter.sum(1, keepdim=True)
 
-    def __getitem__(self, rows: slice) -> "Observations":
+    def __getitem__(self, rows: slice) -> "Data":
         return _like([self], self.table[:, rows])
 
-    def each(self) -> list["Observations"]:
+    def each(self) -> list["Data"]:
         return [self] if self.n == 1 else [self[row : row + 1] for row in range(self.n)]
 
-    def appended(self, new: "Observations") -> "Observations":
+    def appended(self, new: "Data") -> "Data":
         return _like((self, new), reduce(Growing.appended, new.table.unbind(1), self._rows))
 
-    def keeping(self, keep: Bool[Tensor, "B n"]) -> "Observations":
+    def keeping(self, keep: Bool[Tensor, "B n"]) -> "Data":
         """With the other rows emptied."""
         table = self.table.clone()
         table[..., :KNOWN] = table[..., :KNOWN].where(keep.unsqueeze(-1), 0)
         return _like([self], table)
 
-    def merged(self, where: Bool[Tensor, "B 1"] | None = None) -> "Observations":
+    def merged(self, where: Bool[Tensor, "B 1"] | None = None) -> "Data":
         """With replicates as one row, in the problems `where` says, and no needless empty rows.
 
         The posterior and the marginal likelihood are unchanged. This waits for the device.
         """
         problems, device = len(self.table), self.table.device
-        key = fingerprint(self.table[..., KNOWN:])
+        key = point_key(self.table[..., KNOWN:])
         if where is not None:
             key = key.where(where, torch.arange(self.n, device=device))
         key, order = key.where(self.present, torch.inf).sort(dim=1, stable=True)
@@ -157,11 +157,11 @@ class Observations:
         merged[..., REWARD] += shift
         merged[..., WEIGHT] = sums[..., 1]
         merged[..., SCATTER] = (sums[..., 2] - shift * sums[..., 0]).clamp_min(0)
-        return Observations(merged, self.any_known, any_merged=True)
+        return Data(merged, self.any_known, any_merged=True)
 
 
-def _like(parts: Sequence[Observations], table: Tensor | Growing) -> Observations:
+def _like(parts: Sequence[Data], table: Tensor | Growing) -> Data:
     known = merged = False
     for part in parts:
         known, merged = known or part.any_known, merged or part.any_merged
-    return Observations(table, known, merged)
+    return Data(table, known, merged)
