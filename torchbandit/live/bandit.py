@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, overload
 import torch
 from torch import Tensor
 
+from torchbandit.descriptions import Arrays, describe, describe_space
 from torchbandit.engine import Engine, choose_device
 from torchbandit.files import FilePath
 from torchbandit.gp.model import GP
 from torchbandit.gp.posterior import Posterior, Prediction
 from torchbandit.live import resume
-from torchbandit.live.descriptions import Arrays, describe, describe_space
 from torchbandit.live.ledger import ARM, POINT, Ledger
 from torchbandit.live.saving import Snapshot
 from torchbandit.live.shapes import Shapes

@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from torchbandit.data import Data
+from torchbandit.descriptions import Arrays
 from torchbandit.engine import Engine
 from torchbandit.gp.counts import Counts
 from torchbandit.gp.kernels import Frame
 from torchbandit.gp.prior import Hyperparameters
-from torchbandit.live.descriptions import Arrays
 from torchbandit.live.ledger import ARM, NOISE, POINT, REWARD, STATE, Ledger, State
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Actions

@@ -11,8 +11,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from torchbandit.descriptions import Arrays, NotStoredError, build, build_space, is_space
 from torchbandit.files import FilePath, located, write_atomically
-from torchbandit.live.descriptions import Arrays, NotStoredError, build, build_space, is_space
 from torchbandit.spaces.base import Domain
 
 FORMAT, VERSION = "torchbandit.Bandit", 1

@@ -9,9 +9,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from torchbandit.descriptions import Arrays
 from torchbandit.engine import Engine
 from torchbandit.live import resume
-from torchbandit.live.descriptions import Arrays
 from torchbandit.live.ledger import POINT, STATE, Ledger, State
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Actions
