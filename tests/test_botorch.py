@@ -1,6 +1,9 @@
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import gpytorch
 import numpy as np
 import pytest
 import torch
@@ -179,6 +182,47 @@ def test_random_acquisitions_repeat_and_leave_the_global_generator_alone(policy)
         assert torch.equal(state, torch.get_rng_state())
     assert torch.equal(*actions)
     assert ((actions[0] >= 0) & (actions[0] <= 1)).all()
+
+
+def global_state():
+    kinds = [getattr(gpytorch.settings, name) for name in gpytorch.settings.__all__]
+    settings = [(vars(kind).get("_global_value"), vars(kind).get("_state")) for kind in kinds]
+    return torch.get_rng_state().tolist(), settings
+
+
+def test_threads_give_the_same_actions_and_leave_global_state_alone():
+    def jittered(model):
+        def function(x):
+            time.sleep(0.002)  # Another thread gets its turn between the seeding and the draw.
+            return model.posterior(x).mean[:, 0, 0] + torch.rand(len(x))
+
+        return function
+
+    def ask(seed):
+        bandit, x = tb.Bandit(tb.Arms(points(40)), Acquisition(jittered), seed=seed), points(40)[:8]
+        bandit.observe(x, reward(x) / 1000)
+        return [int(trial.arm) for trial in bandit.ask(4)]
+
+    expected, before = list(map(ask, range(4))), global_state()
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(ask, range(4))) == expected
+    assert global_state() == before
+
+
+def test_exported_models_on_threads_leave_gpytorchs_settings_alone():
+    bandit = tb.Bandit(BOX)
+    bandit.observe(points(8), reward(points(8)))
+    models, before = [bandit.to_botorch() for _ in range(2)], global_state()
+
+    def predict(place):
+        # Left to themselves, the first to come in would be the first to leave.
+        time.sleep(0.02 * place)
+        models[place].input_transform.register_forward_hook(lambda *_: time.sleep(0.06))
+        models[place].posterior(points(3))
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(predict, range(2)))
+    assert global_state() == before
 
 
 def test_log_expected_improvement_finds_the_optimum():

@@ -1,8 +1,7 @@
 """BoTorch both ways: a posterior as a BoTorch model, and an acquisition function as a policy."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from torchbandit.gp.posterior import Posterior
 from torchbandit.integrations.botorch_model import BanditModel
+from torchbandit.integrations.botorch_state import seeded
 from torchbandit.live.bandit import Bandit
 from torchbandit.policies.base import Policy
 from torchbandit.score import Points, Values
@@ -81,14 +81,14 @@ class Acquisition(Policy):
             }
             wanted = {name: value for name, value in offered.items() if name in self._wanted}
             model = BanditModel(posterior, problem, users_units=False)
-            with _seeded(seed, upper.device), torch.enable_grad():
+            with seeded(seed, upper.device), torch.enable_grad():
                 function: Callable[[Tensor], Tensor] = self.make(model, **wanted, **self.options)
                 if isinstance(function, OneShotAcquisitionFunction):
                     function = _nearness_to_maximum(function, bounds)
             functions.append(function)
 
         def values(function: Callable[[Tensor], Tensor], x: Tensor, seed: int) -> Tensor:
-            with _seeded(seed, x.device):
+            with seeded(seed, x.device):
                 return torch.cat([function(part[:, None]) for part in x.split(POINTS_AT_ONCE)])
 
         return lambda x: torch.stack(list(map(values, functions, x, seeds)))
@@ -104,13 +104,3 @@ def _nearness_to_maximum(
     """A one-shot function has no value at a lone point, so BoTorch's own search maximises it."""
     best, _ = optimize_acqf(function, bounds, q=1, num_restarts=4, raw_samples=64)
     return lambda x: -(x - best).square().sum((1, 2))
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """BoTorch draws from the global generators, so lend it seeded ones and put them back."""
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count() * (device.type == "cuda"))):
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.manual_seed_all(seed)
-        yield

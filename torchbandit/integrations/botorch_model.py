@@ -1,6 +1,5 @@
 """One problem's posterior as a BoTorch model."""
 
-import math
 from typing import Any
 
 import torch
@@ -13,13 +12,13 @@ from botorch.posteriors import GPyTorchPosterior
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from gpytorch.models import ExactGP
-from gpytorch.settings import max_cholesky_size
 from linear_operator import to_linear_operator
 from torch import Tensor
 
 from torchbandit.gp.export import ExportedGP, to_gpytorch
 from torchbandit.gp.posterior import Posterior
 from torchbandit.gp.scaling import Scaling, Targets
+from torchbandit.integrations.botorch_state import exact_solves
 from torchbandit.ops.first_order import first_order
 from torchbandit.ops.profiles import Profile
 from torchbandit.spaces.base import Actions
@@ -144,7 +143,7 @@ class BanditModel(ExportedGP, GPyTorchModel, FantasizeMixin):
             observation_noise = self.likelihood.noise.mean().expand(*X.shape[:-1], 1)
         elif isinstance(observation_noise, Tensor):
             observation_noise = observation_noise.expand(*X.shape[:-1], 1)
-        with max_cholesky_size(math.inf):
+        with exact_solves():
             return super().posterior(X, observation_noise, posterior_transform)
 
     def condition_on_observations(
@@ -157,7 +156,8 @@ class BanditModel(ExportedGP, GPyTorchModel, FantasizeMixin):
         if isinstance(self.likelihood, FixedNoiseGaussianLikelihood):
             noise = self.likelihood.noise.mean().expand_as(Y) if noise is None else noise
             options["noise"] = noise.squeeze(-1)
-        model = ExactGP.get_fantasy_model(self, self.transform_inputs(X), targets, **options)
+        with exact_solves():
+            model = ExactGP.get_fantasy_model(self, self.transform_inputs(X), targets, **options)
         parts, batch = (self._original_train_inputs, X), model.batch_shape
         model._original_train_inputs = torch.cat(
             [part.detach().expand(*batch, -1, -1) for part in parts], -2
