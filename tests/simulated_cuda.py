@@ -36,7 +36,20 @@ LIBRARIES = (__file__, "<", *map(sysconfig.get_path, ("stdlib", "purelib")))
 WAITS = {
     "_local_scalar_dense", "_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "_unique2",
     "allclose", "bincount", "equal", "masked_select", "nonzero", "unique_consecutive", "unique_dim",
+    "cholesky_solve",
 }  # fmt: skip
+# torch with MAGMA gives it these, and waits, for over 16 rows in a batch of over 16. The rule here
+# leaves the batch out, since a test's two problems stand for thousands.
+LU = {"_linalg_solve_ex", "_linalg_det", "_linalg_slogdet", "linalg_inv_ex", "linalg_lu_factor_ex"}
+# What `torch.use_deterministic_algorithms` refuses on CUDA, of operations on plain tensors.
+NONDETERMINISTIC = {
+    "median": lambda x, *dim, **_: bool(dim),
+    "nanmedian": lambda x, *dim, **_: bool(dim),
+    "histc": lambda x, *_, **__: x.is_floating_point(),
+    "bincount": lambda x, weights=None, *_: weights is not None,
+    "put": lambda *_: True,
+    "scatter_reduce": lambda x, dim, index, source, reduce, **_: reduce == "prod",
+}
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 FILLS = {"fill_", "masked_fill", "masked_fill_", "index_fill", "index_fill_"}
 PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "addmm_", "baddbmm", "baddbmm_"}
@@ -224,10 +237,7 @@ class _Kernels(TorchDispatchMode):
             if on_gpu and not operation.is_view and (name != "copy_" or gpu.holds(args[0])):
                 for tensor in (outputs := _tensors(result)):
                     gpu.allocate(tensor)
-                if name in WAITS or (operation._overloadname, name) == (
-                    "Tensor",
-                    "repeat_interleave",
-                ):
+                if _waits(operation, name, args):
                     gpu.sync(name)
                 if not name.startswith(NO_KERNEL) and torch.Tag.inplace_view not in operation.tags:
                     read = [] if makes else inputs
@@ -237,7 +247,16 @@ class _Kernels(TorchDispatchMode):
             return result
 
 
+def _waits(operation, name, args):
+    if name in LU:
+        return args[0].shape[-1] > 16
+    return name in WAITS or (name, operation._overloadname) == ("repeat_interleave", "Tensor")
+
+
 def _check(operation, name, args, kwargs, hosted):
+    varies = NONDETERMINISTIC.get(name.removesuffix("_"))
+    if varies and torch.get_deterministic_debug_mode() == 2 and varies(*args, **kwargs):
+        raise RuntimeError(f"{name} on cuda does not have a deterministic implementation")
     if name in PRODUCTS and not args[0].is_floating_point():
         raise NotImplementedError(f'"{name}_cuda" not implemented for {args[0].dtype}')
     if name == "copy_":

@@ -5,6 +5,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchbandit.data import Data
+from torchbandit.ops.median import nanmedian
 from torchbandit.ops.profiles import expanded_square
 from torchbandit.score import Points, Score, Values
 
@@ -62,7 +63,7 @@ class Risk:
         """Enough, in this score's units, to drop the best candidate below most of the others."""
         values = values.double().where(values.isfinite(), torch.nan)
         best = values.nan_to_num(-torch.inf).amax(1, keepdim=True)
-        spread = (best - values.nanmedian(1, keepdim=True).values).nan_to_num(0, 0, 0)
+        spread = (best - nanmedian(values)).nan_to_num(0, 0, 0)
         return self._severity * spread.where(spread > 0, 1)
 
 
