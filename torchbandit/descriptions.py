@@ -1,54 +1,80 @@
-"""Spaces, policies and models as JSON and arrays. Code is only named, so none is ever loaded."""
+"""Spaces, policies, models and environments as JSON and arrays. No code is ever loaded."""
 
+import hashlib
+import json
 import math
 import re
 from dataclasses import fields, is_dataclass
-from typing import Any
+from functools import cached_property, partial
+from importlib import import_module
+from importlib.util import find_spec
+from inspect import isfunction, signature
+from typing import Any, cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
-import torchbandit
-from torchbandit.gp.model import GP
-from torchbandit.policies.base import Policy
-from torchbandit.policies.ucb import Schedule
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Domain
 from torchbandit.spaces.box import Box
 from torchbandit.spaces.mixed import Space
-from torchbandit.spaces.parameters import Choice, Real
+from torchbandit.spaces.parameters import Choice
 
 Arrays = dict[str, np.ndarray]
 
-# The only classes that a file can have built, and only where torchbandit defines them.
-BUILDABLE = (GP, Policy, Schedule, Real)
+# A file can have only these built: frozen dataclasses of torchbandit that one of these exports.
+HOMES = ("torchbandit", "torchbandit.schedules", "torchbandit.designs", "torchbandit.parts")
+RESULTS = ("Result", "Run", "Trial")
+# Objects of these packages are known by their class and their attributes. Any other is code.
+LIBRARIES = ("torchbandit", "torch", "gpytorch", "botorch")
+# A whole description gives a digest in place of anything that holds more numbers than this.
+MOST_LISTED = 1024
 
 
 class NotStoredError(ValueError):
     """A description names an object that its owner must supply."""
 
 
-def describe(value: Any) -> Any:
+def describe(value: Any, whole: bool = False) -> Any:
+    """JSON from which `build` makes `value` again, if it has only data and torchbandit's parts.
+
+    Any other object is only named, unless the description is `whole`. Then it has its `fields`
+    too, so that two can be told apart, and a user's own function or class is marked as `code`.
+    """
+    return _describe(value, () if whole else None)
+
+
+def _describe(value: Any, parents: tuple[int, ...] | None) -> Any:
+    """`parents` is None unless the description is whole."""
     value = value.item() if isinstance(value, np.generic) else value
     kind = type(value)
     if kind is float and not math.isfinite(value):
         return {"float": str(value)}
     if value is None or kind in (bool, int, float, str):
         return value
+    if parents is not None and id(value) in parents:
+        return {"object": "itself"}
+    inner = partial(_describe, parents=None if parents is None else (*parents, id(value)))
     if kind in (list, tuple):
-        return {kind.__name__: [describe(item) for item in value]}
+        return {kind.__name__: [inner(item) for item in value]}
     if kind is dict:
-        return {"dict": [[describe(key), describe(item)] for key, item in value.items()]}
+        return {"dict": [[inner(key), inner(item)] for key, item in value.items()]}
     if kind is Choice:
         return {"choice": [describe(option) for option in value.options]}
-    ours = isinstance(value, BUILDABLE) and kind.__module__.startswith("torchbandit.")
-    if ours and is_dataclass(value) and _class(kind.__name__) is kind:
-        given = {field.name: describe(getattr(value, field.name)) for field in fields(value)}
-        return {"class": kind.__name__, "fields": given}
-    # Addresses and the order of a set change from one process to the next.
-    text = sorted(map(repr, value)) if isinstance(value, set | frozenset) else value
-    name = getattr(value, "__qualname__", None) or repr(text)
-    return {"object": re.sub(r" at 0x[0-9a-fA-F]+", "", name)}
+    if kind.__module__.startswith("torchbandit.") and _class(kind.__name__) is kind:
+        given = {field.name: getattr(value, field.name) for field in fields(value) if field.init}
+        return {"class": kind.__name__, "fields": {name: inner(given[name]) for name in given}}
+    if isinstance(value, Tensor) and (parents is None or value.numel() <= MOST_LISTED):
+        dtype = str(value.dtype).removeprefix("torch.")
+        return {"tensor": describe(value.tolist()), "dtype": dtype}
+    if parents is None:
+        return {"object": _name(value)}
+    if (contents := _contents(value)) is not None:
+        return {"object": _name(value) if isinstance(value, Domain) else kind.__name__} | contents
+    given = {name: inner(item) for name, item in _attributes(value).items()}
+    name = getattr(value, "__qualname__", kind.__qualname__)
+    return {"object" if _is_library(value) else "code": name, "fields": given}
 
 
 def build(description: Any) -> Any:
@@ -65,7 +91,9 @@ def build(description: Any) -> Any:
             return Choice(build(option) for option in options)
         case {"class": name, "fields": given} if kind := _class(name):
             return kind(**{field: build(value) for field, value in given.items()})
-        case {"object": name} | {"class": name}:
+        case {"tensor": values, "dtype": dtype}:
+            return torch.tensor(build(values), dtype=getattr(torch, dtype), device="cpu")
+        case {"object": name} | {"class": name} | {"code": name}:
             raise NotStoredError(name)
     return description
 
@@ -117,9 +145,71 @@ def is_space(space: Domain, description: dict[str, Any], arrays: Arrays) -> bool
 
 
 def _class(name: str) -> type | None:
-    home = torchbandit if name in torchbandit.__all__ else torchbandit.schedules
-    kind = getattr(home, name, None)
-    return kind if isinstance(kind, type) and issubclass(kind, BUILDABLE) else None
+    for home in map(import_module, filter(find_spec, HOMES)):
+        kind: Any = getattr(home, name) if name in home.__all__ and name not in RESULTS else None
+        if isinstance(kind, type) and is_dataclass(kind):
+            return kind if cast(Any, kind).__dataclass_params__.frozen else None
+    return None
+
+
+def _name(value: Any) -> str:
+    # Addresses and the order of a set change from one process to the next.
+    text = sorted(map(repr, value)) if isinstance(value, set | frozenset) else value
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", getattr(value, "__qualname__", None) or repr(text))
+
+
+def _contents(value: Any) -> dict[str, str] | None:
+    """A digest, for what is nothing but data."""
+    notes: Any = None
+    if isinstance(value, Box | Space | Arms):
+        notes, arrays = describe_space(value)
+    elif hasattr(value, "iloc"):
+        notes, arrays = _describe_frame(value if value.ndim == 2 else value.to_frame())
+    elif isinstance(value, Tensor):
+        arrays = {"": value.detach().to_dense().cpu().double().numpy()}
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        arrays = {"": value}
+    else:
+        return None
+    digest = hashlib.blake2b(json.dumps(notes).encode(), digest_size=16)
+    for array in arrays.values():
+        digest.update(str(array.shape).encode() + array.tobytes())
+    return {"digest": digest.hexdigest()}
+
+
+def _is_library(value: Any) -> bool:
+    """A method is known by its class, and other code by what it does."""
+    owner = getattr(value, "__self__", value)
+    module = getattr(owner if hasattr(owner, "__qualname__") else type(owner), "__module__", "")
+    return str(module).partition(".")[0] in LIBRARIES
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """What an object was made with. Private attributes are caches, except in a torch module.
+
+    In a user's own class they may be anything, such as a log, so there only the attributes that
+    are named after an argument of `__init__` count, and none that is a list or a dict.
+    """
+    if hasattr(value, "__qualname__") or not hasattr(value, "__dict__"):
+        return {}
+    kind, own = type(value), vars(value)
+    if _is_library(value):
+        cached = [name for name in own if isinstance(getattr(kind, name, None), cached_property)]
+        names = [name for name in own if not name.startswith("_") and name not in cached]
+    else:
+        makers = [vars(base).get("__init__") for base in kind.__mro__]
+        names = [name for make in filter(isfunction, makers) for name in signature(make).parameters]
+        names = [name for name in names if not isinstance(own.get(name, []), list | dict)]
+    attributes = {name: own[name] for name in names}
+    if isinstance(value, torch.nn.Module):
+        attributes.pop("training", None)
+        attributes |= value._parameters | value._buffers | value._modules
+        fixed = [name for name, part in value.named_parameters() if not part.requires_grad]
+        attributes["fixed_parameters"] = fixed
+        # A prior comes with the function that says what it is a prior of.
+        attributes |= {f"{name}_of": prior[1] for name, prior in own.get("_priors", {}).items()}
+        attributes |= {"transform": own["_transform"]} if "_transform" in own else {}
+    return attributes
 
 
 def _describe_frame(frame: Any) -> tuple[list[dict[str, Any]], Arrays]:
