@@ -236,8 +236,8 @@ def test_running_out_of_memory_halves_the_shard():
         return tb.Env(f, SQUARE, noise=0.05, optimum=1)
 
     with pytest.warns(UserWarning, match="played in halves"):
-        run = tb.simulate(cramped(2), tb.Random(), 7, 5)
-    assert torch.equal(run.rewards, tb.simulate(bowl_env(), tb.Random(), 7, 5).rewards)
+        run = tb.simulate(cramped(5), tb.Random(), 13, 5)
+    assert torch.equal(run.rewards, tb.simulate(bowl_env(), tb.Random(), 13, 5).rewards)
     with warnings.catch_warnings(action="ignore"), pytest.raises(MemoryError, match="one problem"):
         tb.simulate(cramped(0), tb.Random(), 2, 5)
 

@@ -3,28 +3,25 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from torchbandit.envs.functions import PROBES, Adapted, Batched, Pointwise
 from torchbandit.spaces.base import Actions, Domain
 from torchbandit.spaces.mixed import Space
 from torchbandit.streams import Stream
-from torchbandit.tensors import as_double
+from torchbandit.tensors import DOUBLE, as_double, as_scalar
 
 # The most combinations of a `Space` that are tried in search of its optimum.
 MOST_TRIED = 2**20
 TRIED_AT_ONCE = 2**14
-# What a user's function may want. Each is a copy, since it may work in place.
-FORMS: tuple[Callable[[Tensor], Any], ...] = (
-    Tensor.clone,
-    Tensor.float,
-    lambda x: x.cpu().clone(),
-    lambda x: x.cpu().float(),
-    lambda x: x.cpu().numpy().copy(),
-)
+
+# A number, a function of the action, or a distribution of torch or SciPy.
+Duration = Any
 
 
 class Play(NamedTuple):
@@ -47,14 +44,20 @@ class Env:
         optimum: The best value of `f`, from which regret is measured. On arms, or a finite `Space`
             of up to 2²⁰ actions, it is found by trying every action. Otherwise regret needs it.
         minimize: Whether low values are good.
+        vectorized: If false, `f` and `duration` take one point `[d]` and give one number, as in
+            SciPy. If true, a run raises `ValueError` for a function that mixes its points up.
+        duration: How long a trial takes, which gives `run.times`: a number, a function of the
+            action, or a distribution such as `torch.distributions.Exponential(1.0)`.
     """
 
     # How many numbers of context each round shows.
     contexts = 0
-    # A NaN reward is a failed trial. Promising none spares a GPU a wait in every round.
+    # A NaN reward is a failed trial. Promising none spares the checks for one.
     can_fail = True
     # An optimum found by search may be too low, and regret with it.
     optimum_is_estimate = False
+    vectorized = True
+    duration: Duration = 1.0
 
     def __init__(
         self,
@@ -63,6 +66,9 @@ class Env:
         noise: float = 0.0,
         optimum: float | None = None,
         minimize: bool = False,
+        *,
+        vectorized: bool = True,
+        duration: Duration = 1.0,
     ) -> None:
         if not 0 <= noise < math.inf:
             raise ValueError(f"noise is a standard deviation, finite and not negative, not {noise}")
@@ -72,7 +78,15 @@ class Env:
             raise TypeError(f"f must be a function of the actions, not {f!r}")
         if not (optimum is None or callable(optimum) or as_double(optimum, "optimum").numel() == 1):
             raise ValueError(f"optimum is the best value of f, one number, not {optimum!r}")
-        self.f, self.space, self.noise = f, space, noise
+        duration = 1.0 if duration is None else as_scalar(duration)
+        is_number = isinstance(duration, Real) and 0 < float(duration) < math.inf
+        if not (is_number or callable(duration) or _quantiles(duration)):
+            raise ValueError(
+                "duration must be a positive number, a function of the action or a distribution, "
+                f"not {duration!r}"
+            )
+        self.vectorized, self.duration = bool(vectorized), duration
+        self.f, self.space, self.noise = self.batched(f), space, noise
         self.optimum, self.minimize = optimum, minimize
 
     def draw(self, stream: Stream) -> "Problems":
@@ -83,28 +97,9 @@ class Env:
         """How many float64 numbers a problem holds at its peak, besides a few for each arm."""
         return 0
 
-
-class Adapted:
-    """Calls a user's function with the first of `FORMS` that it accepts, and keeps to that one."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.forms = function, FORMS
-
-    def __call__(self, *inputs: Tensor) -> Any:
-        errors: list[Exception] = []
-        for form in self.forms:
-            try:
-                values = self.function(*map(form, inputs))
-            except torch.OutOfMemoryError:
-                raise
-            except (RuntimeError, TypeError, AttributeError) as error:
-                errors.append(error)
-            else:
-                self.forms = (form,)
-                # Their tracebacks form a cycle with this frame, which would hold the whole shard.
-                errors.clear()
-                return values
-        raise errors[0]
+    def batched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """One of the user's functions as a function of many points."""
+        return function if self.vectorized else Pointwise(function)
 
 
 class Problems:
@@ -112,13 +107,12 @@ class Problems:
 
     def __init__(self, env: Env, stream: Stream) -> None:
         self.env, self.stream = env, stream
-        self._call = Adapted(env.f)
 
     def context(self, t: int) -> Float[Tensor, "B c"] | None:
         return None
 
     def mean(self, play: Play) -> Float[Tensor, " B"]:
-        return self._evaluate(play.x)
+        return self.evaluate(play.x)
 
     def optimum(self, t: int, context: Tensor | None) -> Float[Tensor, " B"] | float:
         """NaN where it is not known."""
@@ -129,20 +123,49 @@ class Problems:
             return mean
         return torch.add(mean, self.stream.child("noise", play.t).normal(), alpha=self.env.noise)
 
-    def _evaluate(self, x: Float[Tensor, "m d"], *more: Tensor) -> Float[Tensor, " m"]:
-        if self._call.forms is FORMS and len(x) == x.shape[-1] > 1:
-            # With as many points as coordinates, an `f` of one point would pass the check below.
-            try:
-                self._call(x[:1], *(part[:1] for part in more))
-            except IndexError as error:
-                raise ValueError("f gets many points at once: write x[..., 0], not x[0]") from error
-        values = as_double(self._call(x, *more), "f(x)", x.device)
-        if values.shape not in (x.shape[:-1], (*x.shape[:-1], 1)):
-            raise ValueError(
-                f"f must map points of shape {list(x.shape)} to values of shape "
-                f"{list(x.shape[:-1])}, but it gave {list(values.shape)}"
-            )
-        return values.reshape(x.shape[:-1])
+    def duration(self, play: Play) -> Float[Tensor, " B"]:
+        """How long each problem's trial takes."""
+        duration, device = self.env.duration, self.stream.device
+        if _quantiles(duration):
+            chances = self.stream.child("duration", play.t).uniform()
+            return as_double(self._duration_at_quantile(chances), "duration", device)
+        if callable(duration):
+            return self._duration_of((play.x,), lambda: (self._probes(self.env.space),))
+        return torch.full((self.stream.problems,), duration, dtype=DOUBLE, device=device)
+
+    @property
+    def fixed_duration(self) -> float | None:
+        """What every trial takes, or None if that varies."""
+        duration = self.env.duration
+        fixed = isinstance(duration, Real) and type(self).duration is Problems.duration
+        return float(duration) if fixed else None
+
+    def evaluate(self, x: Float[Tensor, "m d"]) -> Float[Tensor, " m"]:
+        """`env.f` at `x`, in the form that it accepts, once it is known to keep points apart."""
+        return self._f((x,), lambda: (self._probes(self.env.space),))
+
+    @cached_property
+    def _f(self) -> Batched:
+        return Batched(self.env.f, "f")
+
+    @cached_property
+    def _duration_of(self) -> Batched:
+        return Batched(self.env.batched(self.env.duration), "duration", constant=True)
+
+    @cached_property
+    def _duration_at_quantile(self) -> Adapted:
+        return Adapted(_quantiles(self.env.duration))
+
+    def _probes(self, space: Domain) -> Float[Tensor, "PROBES d"]:
+        """A few different points of a space."""
+        with torch.device("cpu"):
+            if space.grid is not None:
+                arm = torch.linspace(0, len(space.grid) - 1, PROBES, dtype=DOUBLE).round().long()
+                return space.decode(Actions(space.grid[arm], arm)).to(self.stream.device)
+            unit = Stream.seeded(0, range(PROBES)).uniform(space.encoding.features)
+            x = unit * space.encoding.upper
+            x = space.snap(x) if isinstance(space, Space) else x
+            return space.decode(Actions(x)).to(self.stream.device)
 
     @cached_property
     def _found(self) -> float:
@@ -150,11 +173,16 @@ class Problems:
         if (actions := _every_action(self.env.space)) is None:
             return math.nan
         parts = actions.to(self.stream.device).split(TRIED_AT_ONCE)
-        values = torch.cat([self._evaluate(part) for part in parts])
+        values = torch.cat([self.evaluate(part) for part in parts])
         values = values[values.isfinite()]
         if not len(values):
             return math.nan
         return float(values.min() if self.env.minimize else values.max())
+
+
+def _quantiles(distribution: Any) -> Any:
+    """Its inverse distribution function, or None for what is no distribution."""
+    return getattr(distribution, "icdf", None) or getattr(distribution, "ppf", None)
 
 
 def _every_action(space: Domain) -> Float[Tensor, "M d"] | None:

@@ -5,7 +5,7 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.envs.base import Play, Problems
+from torchbandit.envs.base import Duration, Play, Problems
 from torchbandit.envs.listed import Listed, ListedProblems
 from torchbandit.spaces.arms import Arms
 from torchbandit.streams import Stream
@@ -15,14 +15,15 @@ from torchbandit.tensors import CPU, as_double
 class Bernoulli(Listed):
     """Arm i pays 1 with probability `rates[i]`. A dict or Series also names the arms."""
 
-    def __init__(self, rates: Any) -> None:
+    def __init__(self, rates: Any, *, duration: Duration = 1.0) -> None:
         named = hasattr(rates, "keys")
         means = (
             as_double(list(dict(rates).values()) if named else rates, "rates", CPU).detach().clone()
         )
         if means.dim() != 1 or not ((means >= 0) & (means <= 1)).all():
             raise ValueError(f"rates must list one probability for each arm, not {rates!r}")
-        super().__init__(Arms([str(name) for name in dict(rates)] if named else len(means)), means)
+        arms = Arms([str(name) for name in dict(rates)] if named else len(means))
+        super().__init__(arms, means, duration=duration)
 
     def draw(self, stream: Stream) -> Problems:
         return _Coins(self, stream)

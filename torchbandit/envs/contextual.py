@@ -7,7 +7,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.envs.base import Adapted, Env, Play, Problems
+from torchbandit.envs.base import Duration, Env, Play, Problems
+from torchbandit.envs.functions import Batched
 from torchbandit.envs.moving import POINTS_A_FEATURE, Moving
 from torchbandit.ops.chunks import in_chunks
 from torchbandit.score import Points, Score, Values
@@ -34,6 +35,8 @@ class Contextual(Env):
             `optimum_is_estimate`.
         minimize: Whether low values are good.
         shown: If false, the bandit never sees the context, which measures what it is worth.
+        vectorized: If false, `f`, `optimum` and `duration` take one point at a time.
+        duration: How long a trial takes, as in `tb.Env`.
     """
 
     def __init__(
@@ -46,8 +49,11 @@ class Contextual(Env):
         minimize: bool = False,
         *,
         shown: bool = True,
+        vectorized: bool = True,
+        duration: Duration = 1.0,
     ) -> None:
-        super().__init__(f, space, noise, optimum, minimize)  # type: ignore[arg-type]
+        options = {"vectorized": vectorized, "duration": duration}
+        super().__init__(f, space, noise, optimum, minimize, **options)  # type: ignore[arg-type]
         self.context_space = contexts if isinstance(contexts, Domain) else Arms(contexts)
         if not isinstance(self.context_space, Box | Arms):
             raise ValueError(f"contexts must be a Box or a table, not {contexts}")
@@ -71,7 +77,10 @@ class _InContext(Moving):
 
     def __init__(self, env: Contextual, stream: Stream) -> None:
         super().__init__(env, stream)
-        self._given = Adapted(env.optimum) if callable(env.optimum) else lambda _: env.optimum
+        given: Any = env.optimum
+        self._given = None
+        if callable(given):
+            self._given = Batched(env.batched(given), "optimum", column=False, constant=True)
 
     def context(self, t: int) -> Float[Tensor, "B c"] | None:
         return self._context(t) if self.env.contexts else None
@@ -82,14 +91,10 @@ class _InContext(Moving):
     def prepare(self, rounds: range) -> Float[Tensor, " rounds*B"]:
         env, space, device = self.env, self.env.space, self.stream.device
         contexts = self._contexts = torch.cat([self._drawn(t) for t in rounds])
+        if self._given is not None:
+            return self._given((contexts,), lambda: (self._probes(env.context_space),))
         if env.optimum is not None:
-            values = as_double(self._given(contexts), "optimum", device)
-            if values.shape not in ((), (len(contexts),)):
-                raise ValueError(
-                    f"optimum must map contexts of shape {list(contexts.shape)} to values of "
-                    f"shape {[len(contexts)]}, but it gave {list(values.shape)}"
-                )
-            return values.expand(len(contexts))
+            return as_double(env.optimum, "optimum", device).expand(len(contexts))
         sign, width = -1 if env.minimize else 1, 4 * (space.dimension + contexts.shape[1])
 
         def gains(x: Tensor, context: Tensor) -> list[Values]:
@@ -106,6 +111,10 @@ class _InContext(Moving):
         grid = space.cached("grid", device, lambda: space.grid[None])  # type: ignore[index]
         every = Actions(grid, torch.arange(grid.shape[1], device=device).unsqueeze(0))
         return sign * gain(every).nan_to_num(-torch.inf, -torch.inf).amax(1)
+
+    def _evaluate(self, x: Float[Tensor, "m d"], context: Float[Tensor, "m c"]) -> Tensor:
+        spaces = self.env.space, self.env.context_space
+        return self._f((x, context), lambda: [self._probes(space) for space in spaces])
 
     def _context(self, t: int) -> Float[Tensor, "B c"]:
         place = self.place(t)

@@ -8,7 +8,7 @@ from gpytorch.kernels import Kernel
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.envs.base import Play, Problems
+from torchbandit.envs.base import Duration, Play, Problems
 from torchbandit.envs.gp_sample import GPSample, WaveDraw
 from torchbandit.envs.moving import POINTS_A_FEATURE, Moving
 from torchbandit.gp.draws import MOST_JOINT_POINTS, prior_waves
@@ -32,12 +32,19 @@ class Drifting(GPSample):
         space: At most 4,096 arms, or a `Box`.
         kernel: In the units of the space. On a `Box`, an RBF or Matérn kernel, scaled or not.
         noise: The *standard deviation* of the Gaussian noise on a reward.
+        duration: How long a trial takes, as in `tb.Env`.
     """
 
     def __init__(
-        self, space: Domain, kernel: Kernel | None = None, noise: float = 0.0, rate: float = 0.01
+        self,
+        space: Domain,
+        kernel: Kernel | None = None,
+        noise: float = 0.0,
+        rate: float = 0.01,
+        *,
+        duration: Duration = 1.0,
     ) -> None:
-        super().__init__(space, kernel, noise)
+        super().__init__(space, kernel, noise, duration=duration)
         if not (isinstance(rate, Real) and 0 <= rate < 1):
             raise ValueError(f"rate must be from 0 to under 1, not {rate!r}")
         if (space.size or 0) > MOST_JOINT_POINTS:

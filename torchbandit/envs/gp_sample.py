@@ -8,7 +8,7 @@ from gpytorch.kernels import Kernel
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from torchbandit.envs.base import Env, Play, Problems
+from torchbandit.envs.base import Duration, Env, Play, Problems
 from torchbandit.envs.moving import spread_to_faces
 from torchbandit.gp.draws import MOST_JOINT_POINTS, prior_waves
 from torchbandit.gp.kernels import Stationary
@@ -44,12 +44,20 @@ class GPSample(Env):
         space: A `Box`, or a finite set of arms.
         kernel: A GPyTorch kernel, in the units of the space. By default, that of `GP(learn=False)`.
         noise: The *standard deviation* of the Gaussian noise on a reward.
+        duration: How long a trial takes, as in `tb.Env`.
     """
 
     can_fail = False
 
-    def __init__(self, space: Domain, kernel: Kernel | None = None, noise: float = 0.0) -> None:
-        super().__init__(_no_single_function, space, noise)
+    def __init__(
+        self,
+        space: Domain,
+        kernel: Kernel | None = None,
+        noise: float = 0.0,
+        *,
+        duration: Duration = 1.0,
+    ) -> None:
+        super().__init__(_no_single_function, space, noise, duration=duration)
         if space.grid is None and not isinstance(space, Box):
             raise ValueError(f"GPSample needs a Box or a finite set of arms, not {space}")
         self.model = GP(kernel, noise=noise**2, learn=False)

@@ -5,7 +5,7 @@ from typing import Any
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.envs.base import Env, Play, Problems
+from torchbandit.envs.base import Duration, Env, Play, Problems
 from torchbandit.spaces.arms import Arms
 from torchbandit.streams import Stream
 
@@ -17,11 +17,16 @@ class Listed(Env):
     space: Arms
 
     def __init__(
-        self, space: Arms, means: Float[Tensor, " M"], noise: float = 0.0, minimize: bool = False
+        self,
+        space: Arms,
+        means: Float[Tensor, " M"],
+        noise: float = 0.0,
+        minimize: bool = False,
+        duration: Duration = 1.0,
     ) -> None:
         self.means = means
         optimum = float(means.min() if minimize else means.max())
-        super().__init__(self._look_up, space, noise, optimum, minimize)
+        super().__init__(self._look_up, space, noise, optimum, minimize, duration=duration)
 
     def draw(self, stream: Stream) -> Problems:
         return ListedProblems(self, stream)

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.envs.base import Play, Problems
+from torchbandit.envs.base import Duration, Play, Problems
 from torchbandit.envs.listed import Listed, ListedProblems
 from torchbandit.spaces.arms import Arms
 from torchbandit.streams import Stream
@@ -27,6 +27,7 @@ class Table(Listed):
         minimize: Whether low rewards are good.
         resample: Whether a pull pays one of the arm's replicates at random, or else their mean.
         noise: The *standard deviation* of Gaussian noise to add.
+        duration: How long a trial takes, as in `tb.Env`.
     """
 
     def __init__(
@@ -37,11 +38,13 @@ class Table(Listed):
         minimize: bool = False,
         resample: bool = False,
         noise: float = 0.0,
+        *,
+        duration: Duration = 1.0,
     ) -> None:
         self.measurements = table = read_measurements(frame_or_path, reward, features)
         self.resample = resample
         means = pd.Series(table.rewards).groupby(table.arm_of_row).mean()
-        super().__init__(Arms(table.arms), as_double(means, "rewards"), noise, minimize)
+        super().__init__(Arms(table.arms), as_double(means, "rewards"), noise, minimize, duration)
 
     def describe(self) -> str:
         """Which columns were used and how, which were not and why, and the rows skipped."""

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.envs.base import Env, Play, Problems
+from torchbandit.envs.base import Duration, Env, Play, Problems
 from torchbandit.spaces.base import Domain
 from torchbandit.spaces.box import Box
 from torchbandit.spaces.mixed import Space
@@ -30,12 +30,20 @@ class BoTorchFunction(Env):
         noise: The *standard deviation* of the noise. By default, the function's `noise_std`.
         shift: Each problem gets f(x - s) with its own uniform s, of at most this share of each
             side, that keeps the optimum in the box. With 1 or True it can land anywhere.
+        duration: How long a trial takes, as in `tb.Env`.
     """
 
     # Otherwise x - s is clamped to the box, because better values may lie beyond it.
     optimum_is_global: ClassVar[bool] = False
 
-    def __init__(self, function: Any, noise: float | None = None, shift: float = 0.0) -> None:
+    def __init__(
+        self,
+        function: Any,
+        noise: float | None = None,
+        shift: float = 0.0,
+        *,
+        duration: Duration = 1.0,
+    ) -> None:
         if isinstance(function, type) or getattr(function, "num_objectives", 0) != 1:
             raise TypeError(
                 "expected an instance of a BoTorch test function with one objective, such as "
@@ -51,12 +59,13 @@ class BoTorchFunction(Env):
             raise ValueError(
                 "shift needs a continuous, unconstrained function with a known optimizer"
             )
-        super().__init__(reward, space, (function.noise_std or 0.0) if noise is None else noise)
+        noise = (function.noise_std or 0.0) if noise is None else noise
+        super().__init__(reward, space, noise, duration=duration)
         self.optimum, self.shift = optimum, float(shift)
         self.can_fail = self.optimum_is_estimate = reward.constrained
 
     def draw(self, stream: Stream) -> Problems:
-        return _Shifted(self, stream) if self.shift else Problems(self, stream)
+        return _Shifted(self, stream) if self.shift else _Unshifted(self, stream)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.space}, noise={self.noise}, shift={self.shift})"
@@ -85,6 +94,11 @@ class _Reward:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_copies": {}}
+
+
+class _Unshifted(Problems):
+    def mean(self, play: Play) -> Float[Tensor, " B"]:
+        return self.env.f(play.x)
 
 
 class _Shifted(Problems):
@@ -159,8 +173,8 @@ class _Fixed(BoTorchFunction):
     optimum_is_global = True
     source: ClassVar[Callable[[], Any]]
 
-    def __init__(self, noise: float = 0.0, shift: float = 0.0) -> None:
-        super().__init__(type(self).source(), noise, shift)
+    def __init__(self, noise: float = 0.0, shift: float = 0.0, *, duration: Duration = 1.0) -> None:
+        super().__init__(type(self).source(), noise, shift, duration=duration)
 
 
 class _Scalable(BoTorchFunction):
@@ -175,10 +189,12 @@ class _Scalable(BoTorchFunction):
         noise: float = 0.0,
         shift: float = 0.0,
         bounds: tuple[float, float] | None = None,
+        *,
+        duration: Duration = 1.0,
     ) -> None:
         dim = as_count(dim, "dim")
         sides = None if bounds is None else [tuple(map(float, bounds))] * dim
-        super().__init__(type(self).source(dim=dim, bounds=sides), noise, shift)
+        super().__init__(type(self).source(dim=dim, bounds=sides), noise, shift, duration=duration)
 
 
 class Branin(_Fixed):
@@ -255,7 +271,7 @@ class StyblinskiTang(_Scalable):
     source = partial(_build, "StyblinskiTang")
 
 
-# Each takes `noise` and `shift`.
+# Each takes `noise`, `shift` and `duration`.
 NAMED: dict[str, Callable[..., Env]] = {
     "ackley5": partial(Ackley, 5, bounds=(-5, 10)),
     "branin": Branin,
