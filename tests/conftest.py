@@ -21,6 +21,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    # A broken kernel must fail its tests, not pass them through its reference.
+    config.addinivalue_line("filterwarnings", "error::torchbandit.ops.dispatch.FusedPathWarning")
+
+
 def pytest_collection_modifyitems(items):
     # One takes many minutes there, and the other spawns processes, which see no device.
     real_only = ("test_a_study_stays_under_a_cap", "test_local_workers_give_the_same_bits[cuda]")

@@ -16,6 +16,7 @@ import runpy
 import sys
 import sysconfig
 import threading
+import time
 import weakref
 from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -29,7 +30,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchbandit.ops import arms, dispatch, factor, hashing, moments, profiles, waves
+from torchbandit.ops import arms, dispatch, factor, hashing, linalg, moments, profiles, waves
 
 CUDA, TOTAL = torch.device("cuda", 0), 80 * 2**30
 LIBRARIES = (__file__, "<", *map(sysconfig.get_path, ("stdlib", "purelib")))
@@ -50,6 +51,7 @@ NONDETERMINISTIC = {
     "put": lambda *_: True,
     "scatter_reduce": lambda x, dim, index, source, reduce, **_: reduce == "prod",
 }
+SOLVERS = LU | {"linalg_cholesky_ex", "linalg_solve_triangular", "linalg_qr", "_linalg_eigh"}
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 FILLS = {"fill_", "masked_fill", "masked_fill_", "index_fill", "index_fill_"}
 PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "addmm_", "baddbmm", "baddbmm_"}
@@ -61,6 +63,7 @@ class Card:
 
     def __init__(self):
         self.blocks, self.live, self.mode, self.cap = {}, 0, "references", TOTAL
+        self.solvers, self.seconds_to_load = "absent", 0
         self.reset()
 
     def reset(self):
@@ -92,6 +95,14 @@ class Card:
         name = f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}"
         self.launches[name] += 1
         self.traffic[name] += sum(min(t.nbytes, self.size(t)) for t in tensors)
+
+    def load_solvers(self):
+        if self.solvers == "loading":
+            raise RuntimeError("lazy wrapper should be called at most once")
+        if self.solvers == "absent":
+            self.solvers = "loading"
+            time.sleep(self.seconds_to_load)
+            self.solvers = "loaded"
 
     def size(self, tensor):
         return tensor.untyped_storage().nbytes() if self.holds(tensor) else 0
@@ -257,6 +268,8 @@ def _check(operation, name, args, kwargs, hosted):
     varies = NONDETERMINISTIC.get(name.removesuffix("_"))
     if varies and torch.get_deterministic_debug_mode() == 2 and varies(*args, **kwargs):
         raise RuntimeError(f"{name} on cuda does not have a deterministic implementation")
+    if name in SOLVERS:
+        gpu.load_solvers()
     if name in PRODUCTS and not args[0].is_floating_point():
         raise NotImplementedError(f'"{name}_cuda" not implemented for {args[0].dtype}')
     if name == "copy_":
@@ -303,6 +316,12 @@ def _backward(run, outputs, *args, **options):
         return run(outputs, *args, **options)
 
 
+def _forget_device():
+    dispatch.can_fuse.cache_clear()
+    dispatch.verdicts.clear()
+    linalg._factorise_once.cache_clear()
+
+
 @contextmanager
 def simulated_cuda(mode="references"):
     if mode not in ("references", "counted", "interpreted"):
@@ -314,7 +333,7 @@ def simulated_cuda(mode="references"):
         "device": lambda index: nullcontext(),
         "get_device_capability": lambda *_: (7, 5) if mode == "references" else (9, 0),
         "get_device_name": lambda *_: "simulated",
-        "get_device_properties": lambda *_: SimpleNamespace(total_memory=TOTAL),
+        "get_device_properties": lambda *_: SimpleNamespace(total_memory=TOTAL, uuid="simulated"),
         "get_rng_state": lambda *_: torch.get_rng_state(),
         "set_rng_state": lambda state, *_: torch.set_rng_state(state),
         "is_current_stream_capturing": lambda: False,
@@ -347,9 +366,9 @@ def simulated_cuda(mode="references"):
         stack.enter_context(patch.multiple(torch.cuda, **answers))
         # Optimisers would ask the driver whether it is capturing a graph.
         stack.enter_context(patch("torch.accelerator.current_accelerator", return_value=None))
-        dispatch.can_fuse.cache_clear()
-        stack.callback(dispatch.can_fuse.cache_clear)
-        gpu.mode, gpu.cap = mode, TOTAL
+        _forget_device()
+        stack.callback(_forget_device)
+        gpu.mode, gpu.cap, gpu.solvers, gpu.seconds_to_load = mode, TOTAL, "absent", 0
         gpu.reset()
         with _Functions(), _Kernels():
             yield gpu

@@ -1,10 +1,13 @@
 """Operations that CUDA refuses or waits for, on the simulated device or a real one."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
+from gpytorch.kernels import RBFKernel
 from torch.testing import assert_close
 
 import torchbandit as tb
@@ -106,3 +109,33 @@ def test_positive_systems_never_wait(rows, cuda):
     if rows <= 16:
         assert cuda.launches.total() == launches
         assert torch.equal(ours, theirs)
+
+
+def at_once(work):
+    barrier = threading.Barrier(2)
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(lambda _: (barrier.wait(), work())[1], range(2)))
+
+
+@simulated_only
+def test_the_device_refuses_a_second_thread_while_its_solvers_load(cuda):
+    cuda.seconds_to_load = 0.5
+    with pytest.raises(RuntimeError, match="at most once"):
+        at_once(lambda: torch.linalg.cholesky_ex(torch.eye(2).cuda()))
+
+
+@simulated_only
+@pytest.mark.parametrize("use", ["bandits", "draws", "arms"])
+def test_threads_may_start_on_the_device_at_once(use, cuda):
+    def work():
+        if use != "bandits":
+            space = BOX if use == "draws" else tb.Arms(torch.linspace(0, 1, 30))
+            env = tb.envs.GPSample(space, RBFKernel(), 0.1)
+            return tb.simulate(env, tb.Thompson(), 2, 6, env.model, "cuda").actions
+        bandit = tb.Bandit(BOX, device="cuda")
+        bandit.observe([[0.1, 0.2], [0.5, 1.5]], [1.0, 2.0])
+        return bandit.predict([0.3, 0.3]).mean
+
+    cuda.seconds_to_load = 0.5
+    assert torch.equal(*at_once(work))
+    assert cuda.solvers == "loaded"

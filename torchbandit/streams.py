@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from torchbandit.ops.hashing import hashed_uniform, scramble
+from torchbandit.ops.linalg import load_linalg
 from torchbandit.tensors import CPU, DOUBLE, as_count
 
 
@@ -31,6 +32,7 @@ class Stream:
 
     @staticmethod
     def seeded(seed: int, problems: range, device: torch.device = CPU) -> "Stream":
+        load_linalg(device)  # Every bandit and shard starts here, on whichever thread.
         index = torch.arange(problems.start, problems.stop, problems.step, device=device)
         return Stream(scramble(scramble(index) + _digest(as_count(seed, "seed", least=0))))
 
