@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from torchbandit.cli.names import RESULTS, check_known
-from torchbandit.engine import choose_device
 from torchbandit.envs.base import Env
 from torchbandit.files import write_atomically
 from torchbandit.study.compare import compare
@@ -82,7 +81,7 @@ def _executor(
     if scheduler is None:
         if workers is None:
             return nullcontext()
-        return local_workers(workers, choose_device(device, sys.maxsize).type)
+        return local_workers(workers, device)
     try:
         from distributed import Client
     except ImportError:

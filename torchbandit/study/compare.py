@@ -20,7 +20,7 @@ from torchbandit.study.results import Key, Study
 from torchbandit.study.run import EnvInfo, Run
 from torchbandit.study.settings import Settings
 from torchbandit.study.shard import Job, Shard
-from torchbandit.study.workers import run_here, run_on
+from torchbandit.study.workers import inspect_pool, run_here, run_on
 from torchbandit.tensors import as_count, own_mode
 
 if TYPE_CHECKING:
@@ -100,8 +100,7 @@ def compare(
     if executor is None:
         machine = memory.inspect_machine(device, problems)
     else:
-        executor = as_executor(executor)
-        machine = executor.submit(memory.inspect_machine, device, problems).result()
+        machine, executor = inspect_pool(executor, device, problems), as_executor(executor)
     sizes = {
         key: memory.shard_size(job, machine, problems, shard_size) for key, job in jobs.items()
     }

@@ -23,6 +23,8 @@ import numpy as np
 import torch
 
 from torchbandit.engine import choose_device
+from torchbandit.executors import as_executor, count_workers
+from torchbandit.study.memory import Machine, inspect_machine
 from torchbandit.study.results import Key
 from torchbandit.study.shard import Advance, Job, Shard, fixed_threads, play
 from torchbandit.tensors import as_count
@@ -36,17 +38,37 @@ LEAST_QUEUED, MOST_QUEUED = 16, 4096
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
-def local_workers(count: int | None = None, device: str = "cpu") -> ProcessPoolExecutor:
+class _LocalWorkers(ProcessPoolExecutor):
+    """A pool that knows which kind of device it was made for."""
+
+    device: str
+
+
+def local_workers(count: int | None = None, device: str | None = "cpu") -> ProcessPoolExecutor:
     """A pool for `executor=`: by default one process for each core, or for each GPU with "cuda".
 
     Its processes import the main script again, so keep that under `if __name__ == "__main__":`.
+
+    Args:
+        count: How many processes.
+        device: What the pool is for. On a pool for the "cpu", a study with `device=None` plays
+            there. None is "cuda" if there is a GPU for each process.
+
+    Raises:
+        ValueError: If `count` is not a positive whole number, or there is no such device.
     """
+    count = None if count is None else as_count(count, "the number of workers")
+    if device is None:
+        enough = torch.cuda.is_available() and (count or 1) <= torch.cuda.device_count()
+        device = "cuda" if enough else "cpu"
     on_gpus = choose_device(device, 1).type == "cuda"
     gpus = torch.cuda.device_count() if on_gpus else 0
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    count = as_count((gpus or cores) if count is None else count, "the number of workers")
+    count = count or gpus or cores
     context = multiprocessing.get_context("spawn")
-    return ProcessPoolExecutor(count, context, _start_worker, (context.Value("i"), gpus))
+    pool = _LocalWorkers(count, context, _start_worker, (context.Value("i"), gpus))
+    pool.device = "cuda" if on_gpus else "cpu"
+    return pool
 
 
 def _start_worker(started: Any, gpus: int) -> None:
@@ -63,6 +85,34 @@ def _end_with_parent() -> None:
     assert parent is not None
     parent.join()
     os._exit(1)
+
+
+def inspect_pool(executor: Any, device: str | torch.device | None, problems: int) -> Machine:
+    """Where the workers of an executor or Dask client will play.
+
+    By default they take GPUs only if each has its own. A pool that was sized for the cores would
+    crowd onto the first GPU, each worker with a shard that is sized to fill it.
+    """
+
+    def inspect(device: str | torch.device | None) -> Machine:
+        return as_executor(executor).submit(inspect_machine, device, problems).result()
+
+    if device is not None:
+        return inspect(device)
+    if isinstance(executor, _LocalWorkers):
+        return inspect("cpu" if executor.device == "cpu" else None)
+    machine = inspect(None)
+    return inspect("cpu") if machine.device == "cuda" and _share_gpus(executor) else machine
+
+
+def _share_gpus(executor: Any) -> bool:
+    """Dask's workers may each see another card. Those of a plain pool all see the same."""
+    cards = set(executor.run(_card).values()) - {None} if hasattr(executor, "nthreads") else {0}
+    return (count_workers(executor) or 1) > len(cards)
+
+
+def _card() -> str | None:
+    return str(torch.cuda.get_device_properties().uuid) if torch.cuda.is_available() else None
 
 
 def run_here(
