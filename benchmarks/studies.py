@@ -15,7 +15,7 @@ import psutil
 import torch
 
 import torchbandit as tb
-from torchbandit.engine import choose_device
+from torchbandit.devices import choose_device
 from torchbandit.study import memory
 from torchbandit.study.rollout import Rollout
 from torchbandit.study.settings import Settings

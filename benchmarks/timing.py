@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 
 import torchbandit as tb
-from torchbandit.engine import DESIGN_SIZE
+from torchbandit.designs import DEFAULT_SIZE
 
 Result = TypeVar("Result")
 
@@ -21,7 +21,7 @@ def timed(work: Callable[[], Result]) -> tuple[float, Result]:
 
 def decisions(problems: int, rounds: int) -> int:
     """Actions of the initial design take time, but do not count."""
-    return problems * (rounds - DESIGN_SIZE)
+    return problems * (rounds - DEFAULT_SIZE)
 
 
 def ask_and_tell(bandit: tb.Bandit, env: tb.Env, rounds: int) -> tuple[float, torch.Tensor]:

@@ -5,7 +5,6 @@ import torch
 from gpytorch.kernels import MaternKernel, RBFKernel
 
 import torchbandit as tb
-from torchbandit.gp.draws import arm_draw
 from torchbandit.gp.low_rank import LowRankPosterior
 from torchbandit.streams import Stream
 
@@ -117,7 +116,7 @@ def test_draws_on_arms_have_the_posteriors_moments(form, device):
     bandit = tb.Bandit(tb.Arms(LINE), model=model, device=device)
     bandit.observe(arms, rewards)
     stream, count = Stream.seeded(0, range(1), torch.device(device)), 10_000
-    draws = arm_draw(bandit.posterior(), stream, count)[0].cpu().numpy()
+    draws = bandit.posterior().sample_arms(stream, count)[0].cpu().numpy()
     mean, covariance = dense(matrix, arms, rewards)
     std = covariance.diagonal() ** 0.5
     assert np.abs((draws.mean(0) - mean) / std).max() < 5 / count**0.5

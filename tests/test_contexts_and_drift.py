@@ -7,7 +7,6 @@ from gpytorch.kernels import MaternKernel, RBFKernel, RQKernel, ScaleKernel
 
 import torchbandit as tb
 from torchbandit.envs import Contextual, Drifting, Play
-from torchbandit.gp.draws import arm_draw
 from torchbandit.streams import Stream
 
 LINE = tb.Box([0], [1])
@@ -70,7 +69,7 @@ def test_thompson_draws_under_drift_have_the_posteriors_moments(space):
     bandit.observe(x, np.tile(rewards, (draws, 1)))
     query = GRID.features[::5]
     if space is GRID:
-        values = arm_draw(bandit.posterior(), Stream.seeded(0, range(draws), bandit.device))
+        values = bandit.posterior().sample_arms(Stream.seeded(0, range(draws), bandit.device))
         values = values[:, 0, ::5].cpu().numpy()
     else:
         gp = tb.condition(space, x, np.tile(rewards, (draws, 1)), bandit.gp)

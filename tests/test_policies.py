@@ -10,7 +10,7 @@ from scipy import stats
 import torchbandit as tb
 from tests import dense
 from torchbandit.gp.draws import Path, joint_draw
-from torchbandit.policies.ucb import default_alpha
+from torchbandit.policies.ucb import DefaultAlpha
 from torchbandit.streams import Stream
 
 SQUARE = tb.Box([0, 0], [1, 1])
@@ -79,8 +79,10 @@ def test_a_bad_alpha_is_named(bad):
 
 def test_the_default_explores_for_ever_but_ever_more_rarely():
     rounds = np.arange(90_000, 100_000)
-    alphas = np.array([default_alpha(t, learns=True) for t in rounds])
-    assert alphas.min() > default_alpha(1000, learns=False) > default_alpha(10, learns=False)
+    alphas = np.array([DefaultAlpha().at(t, learns=True) for t in rounds])
+    assert (
+        alphas.min() > DefaultAlpha().at(1000, learns=False) > DefaultAlpha().at(10, learns=False)
+    )
     assert 0 < (alphas > 100).mean() < 0.01
 
 

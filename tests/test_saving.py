@@ -140,7 +140,7 @@ def test_the_ledger_alone_gives_the_same_observations(case, tmp_path):
 
     def tables(bandit):
         rows = bandit.posterior([0, 1.5] if style.get("contextual") else None).rows
-        parts = [rows.merged(), bandit._engine.failures, *bandit._tracker.pending.values()]
+        parts = [rows.merged(), bandit._state.failures, *bandit._ledger.pending_rows]
         return torch.cat([part.table[part.present] for part in parts])
 
     torch.testing.assert_close(tables(loaded), tables(bandit), rtol=1e-9, atol=1e-12)
@@ -158,7 +158,7 @@ def test_state_from_a_release_with_another_model_is_not_trusted(change, tmp_path
     if change == "encoding":
         monkeypatch.setattr(tb.Int, "_ends", property(lambda self: (self.low, self.high)))
     elif change == "renamed":
-        state["parameter.other"] = state.pop(name)
+        state["model.parameter.other"] = state.pop(name)
     else:
         state[name] = state[name][..., 1:] if change == "shape" else state[name] + 3
     snapshot.write(tmp_path / "bandit")
@@ -229,8 +229,8 @@ def test_a_changed_number_is_refused(saved):
 def test_a_newer_file_and_a_foreign_one_are_refused(saved):
     with safe_open(saved, "np") as file:
         metadata = file.metadata()
-    save_file(load_file(saved), saved, metadata | {"version": "2"})
-    with pytest.raises(ValueError, match="version 2, from a newer torchbandit"):
+    save_file(load_file(saved), saved, metadata | {"version": "3"})
+    with pytest.raises(ValueError, match="version 3, from a newer torchbandit"):
         tb.Bandit.load(saved)
     save_file({"weight": np.zeros(3)}, saved)
     with pytest.raises(ValueError, match="not a saved bandit"):

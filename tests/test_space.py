@@ -1,3 +1,4 @@
+import copy
 import math
 from itertools import product
 
@@ -153,9 +154,7 @@ def test_the_search_matches_brute_force(parameters, device):
     bandit.observe(x, (2 * space.encode(x) @ waves).sin().sum(-1))
 
     scores = bandit.score(everything)
-    trial = bandit.ask()
-    bandit.cancel(trial)
-    bandit._engine.rounds -= 1
+    trial = copy.deepcopy(bandit).ask()
     gap = (scores.amax(1) - bandit.score(trial.x[:, None])[:, 0]) / scores.std(1)
     assert (gap < 0.02).double().mean() >= 0.85
     assert gap.median() < 1e-4

@@ -6,6 +6,7 @@ __version__ = "0.2.0"
 
 _HOMES = {
     "ABTest": "identify.ab_test",
+    "Actions": "spaces.base",
     "Arms": "spaces.arms",
     "Bandit": "live.bandit",
     "Box": "spaces.box",
@@ -16,7 +17,7 @@ _HOMES = {
     "GP": "gp.model",
     "Int": "spaces.parameters",
     "MeanOnly": "policies.baselines",
-    "MomentScore": "policies.base",
+    "MomentScore": "gp.scores",
     "Policy": "policies.base",
     "ProbabilityOfImprovement": "policies.baselines",
     "Random": "policies.random",
@@ -40,10 +41,12 @@ _HOMES = {
     "sweep": "study.sweep",
 }
 _MODULES = (
+    "designs",
     "envs",
     "identify",
     "integrations",
     "learning",
+    "parts",
     "plot",
     "schedules",
     "tables",

@@ -1,8 +1,10 @@
 """What a batch of problems has observed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, reduce
+from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
@@ -11,25 +13,30 @@ from torchbandit.growing import Growing
 from torchbandit.spaces.base import Actions, point_key
 from torchbandit.tensors import take
 
-REWARD, WEIGHT, SCATTER, KNOWN, TIME, ARM, INPUTS = range(7)
+REWARD, WEIGHT, COUNT, SQUARES, KNOWN, TIME, ARM, INPUTS = range(8)
 
 
 class Data:
-    """A `[B, n, 6 + d]` table. Each row has these columns, then the model's inputs.
+    """A `[B, n, columns]` table that never changes. Each row has these, then the model's `inputs`.
 
     reward   the mean of the row's readings, with the sign that makes higher better
     weight   how many readings; where `known`, their total precision; 0 marks an empty row
-    scatter  the readings' sum of squares about their mean
+    count    how many readings
+    squares  the readings' weighted sum of squares about their mean
     known    1 where the readings came with their own noise variance
     time     the round, for models that forget, and otherwise 0
     arm      the row of the space's grid, or 0 without one
     """
 
     def __init__(
-        self, table: Tensor | Growing, any_known: bool = False, any_merged: bool = False
+        self,
+        table: Tensor | Growing,
+        contexts: int = 0,
+        any_known: bool = False,
+        any_merged: bool = False,
     ) -> None:
         self._rows = table if isinstance(table, Growing) else Growing(table)
-        self.table = self._rows.value
+        self.table, self.contexts = self._rows.value, contexts
         # Whether any row may be `known`, or hold several readings. These spare work, and are kept
         # on the host so that asking does not wait for a GPU.
         self.any_known, self.any_merged = any_known, any_merged
@@ -37,26 +44,21 @@ class Data:
 
     @staticmethod
     def of(
-        actions: Actions, weight: Float[Tensor, "B n"] | float = 1.0, time: Tensor | int = 0
+        actions: Actions,
+        context: Float[Tensor, "B n c"] | None = None,
+        count: Float[Tensor, "B n"] | float = 1.0,
+        time: Tensor | int = 0,
     ) -> "Data":
         """Rows that await their rewards."""
-        table = torch.nn.functional.pad(actions.x, (INPUTS, 0))
-        for column, values in ((WEIGHT, weight), (TIME, time), (ARM, actions.arm)):
+        inputs = actions.x if context is None else torch.cat([actions.x, context], -1)
+        table = torch.nn.functional.pad(inputs, (INPUTS, 0))
+        both = count.unsqueeze(-1) if isinstance(count, Tensor) else count
+        for column, values in ((slice(WEIGHT, SQUARES), both), (TIME, time), (ARM, actions.arm)):
             if isinstance(values, Tensor):
                 table[..., column] = values
             elif values:
                 table[..., column].fill_(values)
-        return Data(table)
-
-    def rewarded(
-        self, reward: Float[Tensor, "B n"], noise: Float[Tensor, "B n"] | None = None
-    ) -> "Data":
-        """`noise` is the known variance of a reading, or NaN where it is not known."""
-        table = torch.cat([reward.unsqueeze(-1), self.table[..., WEIGHT:]], -1)
-        if noise is not None:
-            table[..., KNOWN] = ~noise.isnan()
-            table[..., WEIGHT] = self.weight / noise.nan_to_num(1.0).clamp_min(1e-100)
-        return Data(table, noise is not None)
+        return Data(table, inputs.shape[-1] - actions.x.shape[-1])
 
     @staticmethod
     def joined(parts: Sequence["Data"]) -> "Data":
@@ -65,8 +67,17 @@ class Data:
         return _like(parts, torch.cat([part.table for part in parts], 1))
 
     @cached_property
-    def x(self) -> Float[Tensor, "B n d"]:
+    def inputs(self) -> Float[Tensor, "B n d+c"]:
         return self.table.narrow(2, INPUTS, self.table.shape[2] - INPUTS)
+
+    @property
+    def x(self) -> Float[Tensor, "B n d"]:
+        """The encoded actions."""
+        return self.inputs[..., : -self.contexts] if self.contexts else self.inputs
+
+    @property
+    def context(self) -> Float[Tensor, "B n c"] | None:
+        return self.inputs[..., -self.contexts :] if self.contexts else None
 
     @cached_property
     def reward(self) -> Float[Tensor, "B n"]:
@@ -77,8 +88,12 @@ class Data:
         return self.table.select(2, WEIGHT)
 
     @property
-    def scatter(self) -> Float[Tensor, "B n"]:
-        return self.table[..., SCATTER]
+    def count(self) -> Float[Tensor, "B n"]:
+        return self.table[..., COUNT]
+
+    @property
+    def squares(self) -> Float[Tensor, "B n"]:
+        return self.table[..., SQUARES]
 
     @property
     def known(self) -> Bool[Tensor, "B n"]:
@@ -104,10 +119,10 @@ class Data:
     @cached_property
     def replicates(self) -> tuple[Float[Tensor, "B 1"], Float[Tensor, "B 1"]]:
         """Degrees of freedom and sum of squares within rows, which bear on the noise alone."""
-        repeats, scatter = (self.weight - 1).clamp_min(0), self.scatter
+        repeats, squares = (self.count - 1).clamp_min(0), self.squares
         if self.any_known:
-            repeats, scatter = repeats * ~self.known, scatter * ~self.known
-        return repeats.sum(1, keepdim=True), scatter.sum(1, keepdim=True)
+            repeats, squares = repeats * ~self.known, squares * ~self.known
+        return repeats.sum(1, keepdim=True), squares.sum(1, keepdim=True)
 
     def __getitem__(self, rows: slice) -> "Data":
         return _like([self], self.table[:, rows])
@@ -115,7 +130,19 @@ class Data:
     def each(self) -> list["Data"]:
         return [self] if self.n == 1 else [self[row : row + 1] for row in range(self.n)]
 
+    def rewarded(self, reward: Float[Tensor, "B n"]) -> "Data":
+        return _like([self], torch.cat([reward.unsqueeze(-1), self.table[..., WEIGHT:]], -1))
+
+    def with_noise(self, variance: Float[Tensor, "B n"] | float) -> "Data":
+        """With this known variance of a reading in the rows that have none, unless it is NaN."""
+        variance = torch.where(self.known, torch.nan, variance + torch.zeros_like(self.weight))
+        table = self.table.clone()
+        table[..., KNOWN] += ~variance.isnan()
+        table[..., WEIGHT] /= variance.nan_to_num(1.0).clamp_min(1e-100)
+        return Data(table, self.contexts, True, self.any_merged)
+
     def appended(self, new: "Data") -> "Data":
+        """A row at a time, without copying the old ones."""
         return _like((self, new), reduce(Growing.appended, new.table.unbind(1), self._rows))
 
     def keeping(self, keep: Bool[Tensor, "B n"]) -> "Data":
@@ -145,23 +172,42 @@ class Data:
         merged[..., :KNOWN] *= (wanted <= slot[:, -1:]).unsqueeze(-1)
 
         # Sums about each group's first reward keep equal readings equal and large offsets harmless.
-        weight = table[..., WEIGHT]
-        offset = table[..., REWARD] - merged[..., REWARD].clone().gather(1, slot)
-        terms = [weight * offset, weight, table[..., SCATTER] + weight * offset.square()]
+        reward, weight, count, squares = table[..., :KNOWN].unbind(-1)
+        offset = reward - merged[..., REWARD].clone().gather(1, slot)
+        terms = [weight * offset, weight, count, squares + weight * offset.square()]
         problem = torch.arange(problems, device=device).unsqueeze(1)
         # Unlike scatter_add, index_put adds in a fixed order on CUDA.
-        sums = table.new_zeros(problems, n, 3).index_put_(
+        sums = table.new_zeros(problems, n, KNOWN).index_put_(
             (problem, slot), torch.stack(terms, -1), accumulate=True
         )
-        shift = sums[..., 0] / sums[..., 1].clamp_min(1e-300)
+        shift = sums[..., REWARD] / sums[..., WEIGHT].clamp_min(1e-300)
         merged[..., REWARD] += shift
-        merged[..., WEIGHT] = sums[..., 1]
-        merged[..., SCATTER] = (sums[..., 2] - shift * sums[..., 0]).clamp_min(0)
-        return Data(merged, self.any_known, any_merged=True)
+        merged[..., WEIGHT:SQUARES] = sums[..., WEIGHT:SQUARES]
+        merged[..., SQUARES] = (sums[..., SQUARES] - shift * sums[..., REWARD]).clamp_min(0)
+        return Data(merged, self.contexts, self.any_known, any_merged=True)
+
+    def to_arrays(self, name: str) -> dict[str, Tensor | np.ndarray]:
+        flags = np.array([self.contexts, self.any_known, self.any_merged])
+        return {f"{name}.table": self.table, f"{name}.flags": flags}
+
+    @staticmethod
+    def from_arrays(
+        arrays: Mapping[str, np.ndarray], name: str, device: torch.device
+    ) -> "Data | None":
+        if f"{name}.table" not in arrays:
+            return None
+        contexts, known, merged = arrays[f"{name}.flags"].tolist()
+        table = torch.tensor(arrays[f"{name}.table"], device=device)
+        return Data(table, contexts, bool(known), bool(merged))
+
+
+def is_reward(values: Any) -> Any:
+    """NaN marks a failure. So do infinities, and stand-ins for them whose squares overflow."""
+    return abs(values) < 1e150
 
 
 def _like(parts: Sequence[Data], table: Tensor | Growing) -> Data:
     known = merged = False
     for part in parts:
         known, merged = known or part.any_known, merged or part.any_merged
-    return Data(table, known, merged)
+    return Data(table, parts[0].contexts, known, merged)

@@ -1,67 +1,90 @@
-"""The one loop behind live bandits and simulations: observations → posterior → action."""
+"""The one loop behind live bandits and simulations: observations → posterior → action.
 
-from collections.abc import Sequence
-from typing import Any
+An `Engine` holds the parts and a `State` what they have seen. Neither ever changes: `ask` and
+`tell` give a new state, so a caller undoes a step by keeping the old one.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from torchbandit.data import Data
-from torchbandit.gp.belief import MOST_ROWS, Belief, check_size
-from torchbandit.gp.model import GP
-from torchbandit.gp.posterior import Posterior
-from torchbandit.gp.prior import Prior
-from torchbandit.policies.base import Bound, Policy
+from torchbandit.data import Data, is_reward
+from torchbandit.designs import NONE, Design, GivenActions, Plan
+from torchbandit.policies import memory
+from torchbandit.policies.base import Policy
+from torchbandit.protocols import Context, Model, ModelState, Posterior
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Actions, Domain
-from torchbandit.streams import Stream
+from torchbandit.streams import Batch, Stream
 
-Context = Float[Tensor, "B c"] | None
-
-# From about this many problems a GPU is quicker than a CPU, in spite of its launches.
-LEAST_CUDA_PROBLEMS = 16
 # Unabsorbed observations are joined when this many wait, so that they cost no Python memory.
 MOST_WAITING = 256
-# The initial design spans a share of each side. Corners are costly and teach the least, so with
-# many sides the share shrinks to keep this diagonal.
-DESIGN_SIZE, DESIGN_WIDTHS, DESIGN_DIAGONAL = 5, (0.3, 0.6), 0.9
-# The initial design grows to try this many levels of a category.
-MOST_LEVELS = 10
 
 
-def choose_device(device: str | torch.device | None, problems: int) -> torch.device:
-    if device is None:
-        device = "cuda" if problems >= LEAST_CUDA_PROBLEMS and torch.cuda.is_available() else "cpu"
-    if str(device).partition(":")[0] not in ("cpu", "cuda"):
-        raise ValueError(f'device must be "cpu", "cuda" or "cuda:N", not {device!r}')
-    device = torch.device(device)
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(
-            f"there is no {device}: torch sees {torch.cuda.device_count()} CUDA devices"
-        )
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+class Fantasy(NamedTuple):
+    """`base` after the `pending` actions. Each of q asks in a row adds one to the last one's."""
+
+    base: Posterior
+    pending: tuple[Data, ...]
+    posterior: Posterior
 
 
-def is_reward(values: Any) -> Any:
-    """NaN marks a failure. So do infinities, and stand-ins for them whose squares overflow."""
-    return abs(values) < 1e150
+@dataclass(frozen=True, eq=False)
+class State:
+    model: ModelState
+    # Observations that the model has yet to absorb, and how many of each problem's trials among
+    # them were told and succeeded.
+    waiting: tuple[Data, ...] = ()
+    counts: Int[np.ndarray, "2 B"] | int = 0
+    # Actions chosen, and those with the observations that came without one.
+    asked: int = 0
+    rounds: int = 0
+    failures: Data | None = None
+    # Every observation in the order of arrival, if the policy may read them.
+    data: Data | None = None
+    memory: dict[str, Any] = field(default_factory=dict)
+    fantasy: Fantasy | None = None
+
+    @cached_property
+    def current(self) -> ModelState:
+        """The model after everything told. Only `ask` keeps it, so a look changes no action."""
+        if not self.waiting:
+            return self.model
+        counts = np.broadcast_to(self.counts, (2, len(self.waiting[0].table)))
+        return self.model.update(Data.joined(self.waiting), *counts)
+
+    def absorbed(self) -> "State":
+        return replace(self, model=self.current, waiting=(), counts=0)
 
 
+@dataclass(frozen=True, eq=False)
 class Engine:
-    """Chooses for the problems whose numbers are in `problems`. Call it inside `own_mode`.
+    """Chooses for a batch of problems. Call it in `own_mode`."""
 
-    Only `choose` moves the belief on, so looking at the posterior never changes a later action.
-    """
+    space: Domain
+    policy: Policy
+    model: Model
+    design: Design
+    plan: Plan
+    start: ModelState
+    batch: Batch
+    stream: Stream
+    # -1 where low rewards are good.
+    sign: int
+    repeats: bool
 
-    def __init__(
-        self,
+    @staticmethod
+    def of(
         space: Domain,
         policy: Policy,
-        model: GP,
+        model: Model,
+        design: Design | None = None,
         *,
         problems: range,
         device: torch.device,
@@ -69,179 +92,223 @@ class Engine:
         minimize: bool = False,
         repeats: bool = True,
         contexts: int | None = 0,
-    ) -> None:
+        total: int | None = None,
+        rounds: int | None = None,
+    ) -> "Engine":
+        """For these `problems` out of `total`, with a copy of the policy that is cut to them.
+
+        Without a `design`, a policy that uses the model gets the model's, and any other gets none.
+        `rounds`, where it is known, only keeps a tensor of that length from being cut.
+        """
         for name, value, kind, example in (
             ("space", space, Domain, "a Box, Arms or a Space"),
             ("policy", policy, Policy, "a policy such as tb.UCB()"),
-            ("model", model, GP, "a tb.GP(...)"),
+            ("model", model, Model, "a tb.GP(...)"),
+            ("design", design or NONE, Design, "one of tb.designs, such as tb.designs.Sobol(10)"),
         ):
-            if not isinstance(value, kind):
+            if isinstance(value, type) or not isinstance(value, kind):
                 raise TypeError(f"{name} must be {example}, not {value!r}")
         if model.forgetting and not repeats:
             raise ValueError("a model that forgets cannot keep repeats=False")
-        self.space, self.policy, self.repeats = space.for_model(model.learn), policy, repeats
-        self.stream = Stream.seeded(seed, problems, device).child("policy")
-        self.prior = Prior(
-            model, self.space, len(problems), device, -1 if minimize else 1, contexts
-        )
-        self.belief = Belief.initial(self.prior)
-        # Observations that the belief has yet to absorb, and how many of each problem's were told
-        # and succeeded.
-        self.waiting: list[Data] = []
-        self.waiting_counts = self._none_waiting = np.zeros((2, len(problems)), dtype=np.int64)
-        self.failures: Data | None = None
-        # Actions chosen, and observations that came without one.
-        self.rounds = 0
-        self._current: Belief | None = self.belief
-        self._expecting: tuple[Posterior | None, list[Data], Posterior | None]
-        self._expecting = (None, [], None)
+        space, sign = model.encoded(space), -1 if minimize else 1
+        batch = Batch(problems, total or problems.stop)
+        stream = Stream.seeded(seed, problems, device).child("policy")
+        design = design or (model.design if policy.uses_model else NONE)
+        plan = design.plan(space, stream.child("design"), batch)
+        policy = memory.private_copy(policy, batch, (space.size, space.encoding.features, rounds))
+        start = model.init(space, len(problems), device, sign, contexts)
+        return Engine(space, policy, model, design, plan, start, batch, stream, sign, repeats)
 
     @property
-    def design_size(self) -> int:
-        """How many first rounds are spread out without asking the model."""
-        if not (self.prior.learns and self.policy.uses_model):
-            return 0
-        levels = [min(own.stop - own.start, MOST_LEVELS) for own in self.space.encoding.categories]
-        size = max([DESIGN_SIZE, *levels])
-        return min(size, self.space.size or size)
+    def device(self) -> torch.device:
+        return self.stream.device
 
-    def posterior(self, context: Context = None) -> Posterior:
-        """Given everything recorded, for the coming round."""
-        return self._absorbed().posterior.at(context, self.rounds + 1)
+    @property
+    def contexts(self) -> int:
+        return self.start.contexts
 
-    def round(self, pending: Sequence[Data] = (), context: Context = None) -> Round:
-        """The coming decision. Policies that need no model get a posterior that lags."""
-        t = self.rounds + 1
-        posterior = self.belief.posterior
-        if t > self.design_size and self.policy.uses_model:
-            posterior = self._absorbed().posterior
-            if self.policy.anticipates and pending:
-                posterior = self._anticipated(posterior, list(pending))
-        barred = None
-        if not self.repeats or (t <= self.design_size and self.space.size is not None):
-            barred = self._played(pending)
-        elif pending and self.space.size is None:
-            # A corner can stay the best guess however often it is pending.
-            barred = Data.joined(pending)
-        stream = self.stream.child(t)
-        return Round(t, self.space, stream, posterior.at(context, t), self.failures, barred)
+    def initial(self, keep_data: bool = False) -> State:
+        """With `keep_data`, every round has its `data`, even if the policy does not read them."""
+        keeps = keep_data or self.policy.needs_history
+        return State(self.start, data=self.start.posterior.rows[:0] if keeps else None)
 
-    def choose(self, pending: Sequence[Data] = (), context: Context = None) -> Actions:
-        round = self.round(pending, context)
-        if round.t <= self.design_size:
-            actions = self._design(round)
-        else:
-            actions = self.policy.choose(round.posterior, round)
-            if self.policy.uses_model:
-                self.belief = self._absorbed()
-                self.waiting, self.waiting_counts = [], self._none_waiting
-        self.rounds += 1
-        return actions
+    def ask(
+        self, state: State, pending: Sequence[Data] = (), context: Context = None
+    ) -> tuple[State, Actions]:
+        """`pending` holds a row for each action whose reward is still to come."""
+        if self.in_design(state):
+            actions = self.plan[self._turn(state)](self._round(state, pending, context))
+            return replace(state, asked=state.asked + 1, rounds=state.rounds + 1), actions
+        state = self._prepared(state, pending)
+        round = self._round(state, pending, context)
+        actions = self.policy.choose(round.posterior, round)
+        kept = memory.checked(round.memory, self.stream.problems)
+        return replace(state, asked=state.asked + 1, rounds=state.rounds + 1, memory=kept), actions
 
-    def recommend(self, posterior: Posterior) -> Actions:
-        """The action with the highest posterior mean."""
-        stream = self.stream.child("best")
-        round = Round(self.rounds + 1, self.space, stream, posterior, self.failures)
-        mean = Bound(posterior, 0.0)
-        # No later round will finish this climb.
-        mean.patience = 3
-        return round.recommend(mean)
+    def tell(self, state: State, data: Data, complete: bool = False) -> State:
+        """Failures are set apart, which waits for the device, unless no row failed or is empty.
 
-    def rows(self, actions: Actions, contexts: Tensor | None) -> Data:
-        """Actions `[B, n]` that were just chosen, or are about to be observed, as rows."""
-        if contexts is not None:
-            actions = actions._replace(x=torch.cat([actions.x, contexts], -1))
-        return Data.of(actions, time=self.rounds if self.prior.forgets else 0)
+        `complete` promises that.
+        """
+        added: np.ndarray | int = data.n
+        failures = state.failures
+        if not complete:
+            told = data.weight.numpy(force=True) > 0
+            succeeded = told & is_reward(data.reward.numpy(force=True))
+            added = np.array([told.sum(1), succeeded.sum(1)])
+            if not told.any():
+                return state
+            if not succeeded.all():
+                usable = is_reward(data.reward)
+                if (told != succeeded).any():
+                    failures = _with_failures(failures, data, data.present & ~usable)
+                data = data.keeping(usable)
+        waiting = (*state.waiting, data)
+        if len(waiting) > MOST_WAITING and waiting[-MOST_WAITING].n < MOST_WAITING:
+            waiting = (*waiting[:-MOST_WAITING], Data.joined(waiting[-MOST_WAITING:]))
+        if (history := state.data) is not None:
+            history = history.appended(data) if data.n == 1 else Data.joined([history, data])
+        counts = state.counts + added
+        return replace(state, waiting=waiting, counts=counts, failures=failures, data=history)
+
+    def observe(self, state: State, data: Data) -> State:
+        """Tell rows that were never asked for. Each counts as a round, in the order given."""
+        state.model.require_room([*state.waiting, data])
+        return replace(self.tell(state, data), rounds=state.rounds + data.n)
+
+    def rows(
+        self,
+        state: State,
+        actions: Actions,
+        contexts: Float[Tensor, "B n c"] | None,
+        unasked: bool = False,
+    ) -> Data:
+        """Actions `[B, n]` that `ask` has just given or, if `unasked`, that are to be observed."""
+        time: Tensor | int = state.rounds if self.model.forgetting else 0
+        if unasked and self.model.forgetting:
+            time = time + torch.arange(1, actions.x.shape[1] + 1, device=self.device)
+        return Data.of(actions, contexts, time=time)
 
     def rewarded(self, rows: Data, rewards: Tensor, noise: Tensor | None = None) -> Data:
         """With rewards `[B, n]`, and their known noise variances, in the user's units."""
-        if self.prior.learns and (stated := self.prior.model.noise) is not None:
-            noise = torch.full_like(rewards, stated) if noise is None else noise.nan_to_num(stated)
-        return rows.rewarded(rewards if self.prior.sign > 0 else -rewards, noise)
+        rows = rows.rewarded(rewards if self.sign > 0 else -rewards)
+        return rows if noise is None else rows.with_noise(noise)
 
-    def observe(self, rows: Data) -> None:
-        """Record rows that were never chosen. Each counts as a round, in the order given."""
-        if self.prior.forgets:
-            rows.time.add_(torch.arange(1, rows.n + 1, device=self.prior.device))
-        parts = [self.belief.posterior.rows, *self.waiting, rows]
-        bounded = self.prior.forgets or self.belief.basis is not None
-        if not bounded and sum(part.n for part in parts) > MOST_ROWS:
-            check_size(Data.joined(parts).merged())
-        self.record(rows)
-        self.rounds += rows.n
+    def decode(self, actions: Actions) -> Float[Tensor, "B dimension"]:
+        return actions.values if isinstance(actions, GivenActions) else self.space.decode(actions)
 
-    def record(self, rows: Data, complete: bool = False) -> None:
-        """Set failures apart, which waits for the device.
+    def in_design(self, state: State) -> bool:
+        """Whether the design chooses the next action."""
+        return self._turn(state) < len(self.plan)
 
-        `complete` promises that no row failed or is empty.
-        """
-        added: np.ndarray | int = rows.n
-        if not complete:
-            told = rows.weight.numpy(force=True) > 0
-            succeeded = told & is_reward(rows.reward.numpy(force=True))
-            added = np.array([told.sum(1), succeeded.sum(1)])
-            if not told.any():
-                return
-            if not succeeded.all():
-                usable = is_reward(rows.reward)
-                if (told != succeeded).any():
-                    self._record_failures(rows, rows.present & ~usable)
-                rows = rows.keeping(usable)
-        self.waiting = [*self.waiting, rows]
-        if len(self.waiting) > MOST_WAITING and self.waiting[-MOST_WAITING].n < MOST_WAITING:
-            self.waiting[-MOST_WAITING:] = [Data.joined(self.waiting[-MOST_WAITING:])]
-        # These only schedule refits, and in a huge batch they cost as much as a fixed round.
-        if self.prior.learns:
-            self.waiting_counts = self.waiting_counts + added
-        self._current = None
+    def posterior(self, state: State, context: Context = None) -> Posterior:
+        """Given everything told, for the coming round."""
+        return state.current.posterior.at(context, state.rounds + 1)
 
-    def _record_failures(self, rows: Data, failed: Tensor) -> None:
-        failures = Data.of(Actions(rows.x, rows.arm), weight=failed.double())
-        if self.failures is not None:
-            failures = Data.joined([self.failures, failures])
-        self.failures = failures.merged()
+    def round(self, state: State, pending: Sequence[Data] = (), context: Context = None) -> Round:
+        """The coming decision as the policy would see it, even while the design still chooses."""
+        return self._round(self._prepared(state, pending), pending, context)
 
-    def _absorbed(self) -> Belief:
-        if self._current is None:
-            self._current = self.belief
-            if self.waiting:
-                new = Data.joined(self.waiting)
-                self._current = self.belief.updated(new, *self.waiting_counts)
-        return self._current
+    def recommend(self, state: State, posterior: Posterior) -> Actions:
+        """The action with the highest posterior mean."""
+        stream = self.stream.child("best")
+        round = Round(state.rounds + 1, self.space, stream, posterior, self.batch, state.failures)
+        return round.recommend()
 
-    def _anticipated(self, posterior: Posterior, pending: list[Data]) -> Posterior:
-        """Each of q asks in a row adds one pending action to the last one's work."""
-        base, done, result = self._expecting
-        if base is not posterior or pending[: len(done)] != done or result is None:
-            done, result = [], posterior
-        for row in pending[len(done) :]:
-            result = result.expecting(row)
-        self._expecting = posterior, pending, result
-        return result
+    def to_arrays(self, state: State) -> dict[str, np.ndarray]:
+        """All of a state, from which `from_arrays` goes on with the same bits."""
+        named = {f"model.{name}": value for name, value in state.model.to_arrays().items()}
+        named |= memory.to_arrays(state.memory)
+        named |= {name: np.array(getattr(state, name)) for name in ("counts", "asked", "rounds")}
+        waiting = Data.joined(state.waiting) if state.waiting else None
+        for name, data in {
+            "waiting": waiting,
+            "failures": state.failures,
+            "data": state.data,
+        }.items():
+            named |= {} if data is None else data.to_arrays(name)
+        return {
+            name: value.numpy(force=True) if isinstance(value, Tensor) else value
+            for name, value in named.items()
+        }
 
-    def _played(self, pending: Sequence[Data]) -> Data:
-        failed = [] if self.failures is None else [self.failures]
-        played = Data.joined([self.belief.posterior.rows, *self.waiting, *failed, *pending])
+    def from_arrays(self, arrays: Mapping[str, np.ndarray]) -> State | None:
+        """None if they are of another model, or of a release whose model differs."""
+        own = {name[6:]: value for name, value in arrays.items() if name.startswith("model.")}
+        if (model := self.start.from_arrays(own)) is None:
+            return None
+        waiting, failures, data = (
+            Data.from_arrays(arrays, name, self.device) for name in ("waiting", "failures", "data")
+        )
+        return State(
+            model,
+            () if waiting is None else (waiting,),
+            arrays["counts"],
+            int(arrays["asked"]),
+            int(arrays["rounds"]),
+            failures,
+            data,
+            memory.from_arrays(arrays, self.device),
+        )
+
+    def _turn(self, state: State) -> int:
+        return state.rounds if self.design.counts_observations else state.asked
+
+    def _prepared(self, state: State, pending: Sequence[Data]) -> State:
+        """With the model up to date. A policy that uses no model gets one that lags."""
+        if not self.policy.uses_model:
+            return state
+        model, fantasy = state.current, None
+        if self.policy.anticipates and pending:
+            fantasy = _fantasized(model.posterior, tuple(pending), state.fantasy)
+        return replace(state, model=model, waiting=(), counts=0, fantasy=fantasy)
+
+    def _round(self, state: State, pending: Sequence[Data], context: Context) -> Round:
+        t, maximizer = state.rounds + 1, self.policy.maximizer
+        posterior = state.model.posterior if state.fantasy is None else state.fantasy.posterior
+        barred = None
+        if not self.repeats or (self.in_design(state) and self.space.size is not None):
+            barred = self._played(state, pending)
+        elif pending and self.space.size is None:
+            # A corner can stay the best guess however often it is pending.
+            barred = Data.joined(pending)
+        return Round(
+            t,
+            self.space,
+            self.stream.child(t),
+            posterior.at(context, t),
+            self.batch,
+            state.failures if maximizer.avoid_failures else None,
+            barred,
+            maximizer,
+            memory.copied(state.memory),
+            state.data,
+            context,
+            lagging=not self.policy.uses_model,
+        )
+
+    def _played(self, state: State, pending: Sequence[Data]) -> Data:
+        failed = [] if state.failures is None else [state.failures]
+        played = Data.joined([state.model.posterior.rows, *state.waiting, *failed, *pending])
         size = self.space.size
         if not self.repeats and size is not None and played.n >= size:
-            actions = Actions(played.x[..., : self.space.encoding.features], played.arm)
-            if Data.of(actions, weight=played.weight).merged().present.sum(1).max() >= size:
+            distinct = Data.of(Actions(played.x, played.arm), count=played.count).merged()
+            if distinct.present.sum(1).max() >= size:
                 raise ValueError(
                     f"all {size} actions have been played or are pending, and repeats=False"
                 )
         return played
 
-    def _design(self, round: Round) -> Actions:
-        """No level of a category comes twice before all have come."""
-        encoding, stream, turn = self.space.encoding, self.stream.child("design"), round.t - 1
-        width = float(np.clip(DESIGN_DIAGONAL / self.space.dimension**0.5, *DESIGN_WIDTHS))
-        unit = 0.5 + (stream.spread(self.design_size, encoding.features)[:, turn] - 0.5) * width
-        levels = torch.zeros_like(unit)
-        for own in encoding.categories:
-            cycle, position = divmod(turn, size := own.stop - own.start)
-            order = stream.child(own.start, cycle).uniform(size).argsort(1)
-            levels[:, own] = unit[:, own] = (order == position).double()
-        if (arms := self.prior.arms) is None:
-            return round.first_allowed(unit)
-        lots = round.stream.child("random").uniform(arms.shape[1])
-        return round.pick(round.all_arms, lots.addmm_(levels, arms[0].T), cautious=False)
+
+def _with_failures(failures: Data | None, data: Data, failed: Tensor) -> Data:
+    new = Data.of(Actions(data.x, data.arm), data.context, failed.double())
+    return (new if failures is None else Data.joined([failures, new])).merged()
+
+
+def _fantasized(base: Posterior, pending: tuple[Data, ...], last: Fantasy | None) -> Fantasy:
+    if last is None or last.base is not base or pending[: len(last.pending)] != last.pending:
+        last = Fantasy(base, (), base)
+    posterior = last.posterior
+    for row in pending[len(last.pending) :]:
+        posterior = posterior.fantasize(row)
+    return Fantasy(base, pending, posterior)

@@ -14,20 +14,17 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.data import Data
-from torchbandit.gp.belief import Belief
-from torchbandit.gp.low_rank import LowRankPosterior
+from torchbandit.engine import Engine
 from torchbandit.gp.model import GP
-from torchbandit.gp.posterior import Posterior
-from torchbandit.gp.prior import Prior
 from torchbandit.policies.baselines import VarianceOnly
 from torchbandit.policies.ucb import Schedule
+from torchbandit.protocols import Posterior
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Domain
-from torchbandit.streams import Stream
 from torchbandit.tensors import CPU, DOUBLE, as_count, own_mode
 
 __all__ = [
+    "Schedule",
     "igp_ucb",
     "information_gain",
     "kandasamy",
@@ -152,11 +149,7 @@ def _gain_at(gain: Gain, t: int) -> float:
 
 def observed_gain(posterior: Posterior) -> Float[Tensor, " B"]:
     """½ log det(I + K / noise): what the observations so far say about the function, in nats."""
-    if isinstance(posterior, LowRankPosterior):
-        return -torch.linalg.slogdet(posterior.root).logabsdet
-    factor = posterior.factor
-    left = factor.whitener.diagonal(dim1=1, dim2=2) * factor.noise.sqrt()
-    return -left.log().where(posterior.rows.present, 0).sum(1)
+    return posterior.information_gain
 
 
 def information_gain(space: Domain, model: GP, rounds: int) -> Float[Tensor, " rounds"]:
@@ -167,18 +160,17 @@ def information_gain(space: Domain, model: GP, rounds: int) -> Float[Tensor, " r
     if model.learn or not model.noise or model.forgetting:
         raise ValueError("information gain needs a known prior: GP(kernel, noise=..., learn=False)")
     with own_mode():
-        belief, stream = Belief.initial(Prior(model, space, 1, CPU)), Stream.seeded(0, range(1))
-        variances, one = [], np.ones(1, dtype=np.int64)
-        for t in range(1, as_count(rounds, "rounds") + 1):
-            posterior = belief.posterior
-            round = Round(t, space, stream.child(t), posterior)
-            action = VarianceOnly().choose(posterior, round).as_row()
-            if action.arm is None:
+        engine = Engine.of(space, VarianceOnly(), model, problems=range(1), device=CPU, seed=0)
+        state, variances = engine.initial(), []
+        for _ in range(as_count(rounds, "rounds")):
+            state, action = engine.ask(state)
+            posterior, action = engine.posterior(state), action.as_row()
+            if action.arm is None or posterior.arms is None:
                 std = posterior(action.x).std
             else:
-                std = posterior(round.all_arms.x).std.gather(1, action.arm)
+                std = posterior(posterior.arms).std.gather(1, action.arm)
             variances.append(std[0].square())
-            belief = belief.updated(Data.of(action), one, one)
+            state = engine.tell(state, engine.rows(state, action, None), complete=True)
         return (torch.cat(variances) / model.noise).log1p().cumsum(0) / (2 * (1 - 1 / math.e))
 
 

@@ -8,7 +8,9 @@ import hashlib
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -17,10 +19,30 @@ from torchbandit.ops.hashing import hashed_uniform, scramble
 from torchbandit.ops.linalg import load_linalg
 from torchbandit.tensors import CPU, DOUBLE, as_count
 
+Rows = TypeVar("Rows", Tensor, np.ndarray)
+
 
 def _digest(*labels: int | str) -> int:
     digest = hashlib.blake2b(":".join(map(str, labels)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
+
+
+class Batch(NamedTuple):
+    """The numbers of the `problems` that are played together, out of a study's `total`."""
+
+    problems: range
+    total: int
+
+    def select(self, values: Rows) -> Rows:
+        """This batch's part of a row for every problem. One row, or its own already, will do."""
+        if len(values) == self.total:
+            return values[self.problems.start : self.problems.stop]
+        if len(values) not in (1, len(self.problems)):
+            raise ValueError(
+                f"values for each problem need {self.total} rows, but have shape "
+                f"{list(values.shape)}"
+            )
+        return values
 
 
 @dataclass(frozen=True)

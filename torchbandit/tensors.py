@@ -4,7 +4,7 @@ B problems, n observations, m query points, M arms, d features, P hyperparameter
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import lru_cache
 from numbers import Integral
 from typing import Any
@@ -75,9 +75,24 @@ def needs_gradient(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
+def saved_modes() -> Any:
+    """Leaves inference mode and, at the end, restores the caller's autograd and autocast modes.
+
+    Unlike `torch.inference_mode` it runs no Python, so Ctrl-C cannot leave it half done.
+    """
+    return torch._C._InferenceMode(False)
+
+
+def set_modes(gradients: bool) -> None:
+    """Call it inside `saved_modes`. Autocast would halve the float32 that screens candidates."""
+    torch._C._set_grad_enabled(gradients)
+    torch.set_autocast_enabled("cpu", False)
+    torch.set_autocast_enabled("cuda", False)
+
+
 @contextmanager
 def own_mode() -> Iterator[None]:
-    """Run the same way whatever autograd mode the caller is in."""
-    inferring = torch.is_inference_mode_enabled()
-    with torch.inference_mode(False) if inferring else nullcontext(), torch.no_grad():
+    """Run the same way whatever autograd or autocast mode the caller is in."""
+    with saved_modes():
+        set_modes(gradients=False)
         yield

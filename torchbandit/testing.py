@@ -4,22 +4,24 @@ import pickle
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.engine import choose_device
+from torchbandit.devices import choose_device
 from torchbandit.envs.base import Env
 from torchbandit.gp.model import GP
 from torchbandit.policies.base import Policy
+from torchbandit.policies.memory import private_copy
 from torchbandit.policies.random import Random
 from torchbandit.score import Points, Score, Values
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Actions, Domain
 from torchbandit.spaces.box import Box
-from torchbandit.streams import Stream
+from torchbandit.streams import Batch, Stream
 from torchbandit.study.rollout import Outcome, Rollout
 from torchbandit.tensors import own_mode
 
@@ -105,13 +107,15 @@ def _check_decision(env: Env, policy: Policy, model: GP, device: torch.device, r
     chosen = []
     for problems in (range(1, 2), range(PROBLEMS)):
         run = Rollout(env, Random(), model, problems, device, 0)
+        run.state = run.engine.initial(keep_data=True)
         _stacked(run, rounds, lambda turn: turn.reward)
-        run.engine.policy = policy
-        round = run.engine.round((), run.problems.context(rounds + 1))
-        chosen.append(policy.choose(round.posterior, round))
+        own = private_copy(policy, Batch(problems, PROBLEMS), ())
+        engine = replace(run.engine, policy=own, batch=Batch(problems, PROBLEMS))
+        round = engine.round(run.state, (), run.problems.context(rounds + 1))
+        chosen.append(own.choose(round.posterior, round))
         _check_actions(chosen[-1], round.space, len(problems))
     if type(policy).score is not Policy.score:
-        _check_score(policy.score(round.posterior, round), round.candidates(8).x)
+        _check_score(own.score(round.posterior, round), round.candidates(8).x)
     _require(
         torch.allclose(chosen[0].x[0], chosen[1].x[1], atol=1e-3),
         "a problem's action changed with the rest of its batch: never reduce over the first axis",

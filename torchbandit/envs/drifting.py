@@ -11,11 +11,12 @@ from torch import Tensor
 from torchbandit.envs.base import Duration, Play, Problems
 from torchbandit.envs.gp_sample import GPSample, WaveDraw
 from torchbandit.envs.moving import POINTS_A_FEATURE, Moving
-from torchbandit.gp.draws import MOST_JOINT_POINTS, prior_waves
+from torchbandit.gp.draws import prior_waves
 from torchbandit.gp.kernels import Stationary
 from torchbandit.gp.model import GP
-from torchbandit.gp.prior import Prior
+from torchbandit.gp.process import Prior
 from torchbandit.ops.waves import Waves, superpose
+from torchbandit.protocols import MOST_JOINT_POINTS
 from torchbandit.spaces.base import Domain
 from torchbandit.streams import Stream
 

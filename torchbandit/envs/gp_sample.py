@@ -10,14 +10,15 @@ from torch import Tensor
 
 from torchbandit.envs.base import Duration, Env, Play, Problems
 from torchbandit.envs.moving import spread_to_faces
-from torchbandit.gp.draws import MOST_JOINT_POINTS, prior_waves
+from torchbandit.gp.draws import prior_waves
 from torchbandit.gp.kernels import Stationary
 from torchbandit.gp.low_rank import find_basis
 from torchbandit.gp.model import GP
-from torchbandit.gp.prior import Prior
+from torchbandit.gp.process import Prior
 from torchbandit.ops.chunks import in_chunks
 from torchbandit.ops.climb import Region
 from torchbandit.ops.waves import Waves, superpose
+from torchbandit.protocols import MOST_JOINT_POINTS
 from torchbandit.score import Points, Score, Values
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Domain

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
 
 import torch
 from jaxtyping import Float
@@ -11,22 +12,22 @@ from torch import Tensor
 from torchbandit.data import Data
 from torchbandit.gp.factor import decay
 from torchbandit.gp.kernels import Stationary
-from torchbandit.gp.low_rank import LowRankPosterior
-from torchbandit.gp.posterior import Posterior
 from torchbandit.gp.root import Root
 from torchbandit.ops.moments import Expansion
 from torchbandit.ops.profiles import Profile
 from torchbandit.ops.waves import Waves, superpose, superpose_plainly
+from torchbandit.protocols import MOST_JOINT_POINTS
 from torchbandit.score import Points, Score, Values
 from torchbandit.streams import Stream
 from torchbandit.tensors import DOUBLE, needs_gradient, row_times
 
+if TYPE_CHECKING:
+    from torchbandit.gp.posterior import ExactPosterior
+
 PATH_WAVES = 128
-# The most points in a joint draw, whose covariance then takes 128 MiB a problem.
-MOST_JOINT_POINTS = 4096
 
 
-def joint_draw(posterior: Posterior, x: Points, stream: Stream, draws: int = 1) -> Tensor:
+def joint_draw(posterior: "ExactPosterior", x: Points, stream: Stream, draws: int = 1) -> Tensor:
     """Exact draws `[B, draws, m]` at the points `x`."""
     if x.shape[1] > MOST_JOINT_POINTS:
         raise ValueError(f"a joint draw takes at most {MOST_JOINT_POINTS} points, not {x.shape[1]}")
@@ -35,20 +36,12 @@ def joint_draw(posterior: Posterior, x: Points, stream: Stream, draws: int = 1) 
     return mean.unsqueeze(1) + Root.of(covariance, size).colour(stream.normal(draws, x.shape[1]))
 
 
-def can_draw_arms(posterior: Posterior) -> bool:
-    arms = posterior.prior.arms
-    few = arms is not None and arms.shape[1] <= MOST_JOINT_POINTS
-    return few or isinstance(posterior, LowRankPosterior)
-
-
-def arm_draw(posterior: Posterior, stream: Stream, draws: int = 1) -> Float[Tensor, "B draws M"]:
+def arm_draw(
+    posterior: "ExactPosterior", stream: Stream, draws: int = 1
+) -> Float[Tensor, "B draws M"]:
     """Exact draws on all arms."""
     prior, arms = posterior.prior, posterior.prior.arms
     assert arms is not None
-    if isinstance(posterior, LowRankPosterior):
-        standard = stream.normal(draws, posterior.root.shape[1])
-        weights = torch.baddbmm(posterior.weights.unsqueeze(1), standard, posterior.root.mT)
-        return weights @ posterior.basis.functions + posterior.basis.offset
     if posterior.factor.projection is None or arms.shape[1] > MOST_JOINT_POINTS:
         return joint_draw(posterior, arms, stream, draws)
     # Matheron's rule turns a prior draw into a posterior one, so the root outlives the round.
@@ -68,15 +61,21 @@ def arm_draw(posterior: Posterior, stream: Stream, draws: int = 1) -> Float[Tens
     return values.baddbmm_(whitened, posterior.factor.projection.value, alpha=-1)
 
 
-def _past_draw(posterior: Posterior, stream: Stream, draws: int) -> Float[Tensor, "B draws n"]:
+def _past_draw(
+    posterior: "ExactPosterior", stream: Stream, draws: int
+) -> Float[Tensor, "B draws n"]:
     """The part of past readings that the present function does not explain, noise included."""
     hyper, rows, memory = posterior.hyper, posterior.rows, posterior.memory
     matrix = decay(hyper, rows.time, rows.time).addcmul_(memory.mT, memory, value=-1)
-    matrix.mul_(hyper.kernel(rows.x, rows.x)).diagonal(dim1=1, dim2=2).add_(posterior.factor.noise)
+    matrix.mul_(hyper.kernel(rows.inputs, rows.inputs)).diagonal(dim1=1, dim2=2).add_(
+        posterior.factor.noise
+    )
     return _standard(rows, stream, draws) @ torch.linalg.cholesky_ex(matrix.mT).L.mT
 
 
-def _noise_draw(posterior: Posterior, stream: Stream, draws: int) -> Float[Tensor, "B draws n"]:
+def _noise_draw(
+    posterior: "ExactPosterior", stream: Stream, draws: int
+) -> Float[Tensor, "B draws n"]:
     return _standard(posterior.rows, stream, draws) * posterior.factor.noise.sqrt().unsqueeze(1)
 
 
@@ -127,7 +126,7 @@ class Path(Score):
 
     patience = 1
 
-    def __init__(self, posterior: Posterior, stream: Stream) -> None:
+    def __init__(self, posterior: "ExactPosterior", stream: Stream) -> None:
         kernel, rows, rate = posterior.hyper.kernel, posterior.rows, posterior.hyper.rate
         if not isinstance(kernel, Stationary):
             raise ValueError(
@@ -135,7 +134,7 @@ class Path(Score):
             )
         self.posterior = posterior
         self.waves = waves = prior_waves(kernel, stream)
-        inputs = rows.x
+        inputs = rows.inputs
         if rate is not None:
             # Exponential decay in time has a Cauchy spectrum.
             tempo = ((stream.child("tempo").uniform(PATH_WAVES) - 0.5) * math.pi).tan() * rate

@@ -10,7 +10,7 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 
 from torchbandit.gp.modules import Modules
-from torchbandit.gp.posterior import Posterior
+from torchbandit.gp.posterior import ExactPosterior
 
 # The variance of a padding row, relative to the prior's: harmless, yet kind to iterative solvers.
 PADDING_NOISE = 1e20
@@ -36,7 +36,7 @@ class ExportedGP(ExactGP):
         return MultivariateNormal(self.mean_module(x), covariance)
 
 
-def to_gpytorch(posterior: Posterior, problem: int | None) -> ExportedGP:
+def to_gpytorch(posterior: ExactPosterior, problem: int | None) -> ExportedGP:
     """A copy, in eval mode, of one problem or of the whole batch.
 
     A model that learns is exported on the unit cube with its standardised targets, and one that
@@ -52,29 +52,24 @@ def to_gpytorch(posterior: Posterior, problem: int | None) -> ExportedGP:
         raise ValueError(
             "this kernel or mean takes no batch shape, so export one problem at a time"
         )
-    x, y, noise = hyper.frame(rows.x), solution.targets.values, posterior.factor.noise
+    x, y, noise = hyper.input_map(rows.inputs), solution.targets.values, posterior.factor.noise
     if prior.forgets:
         x = torch.cat([x, rows.time.unsqueeze(-1)], -1)
     # Pending actions leave the mean alone, as if they paid what it predicts.
     residual = torch.linalg.solve_triangular(
         posterior.factor.whitener, solution.whitened.unsqueeze(-1), upper=False
     )
-    implied = residual.squeeze(-1) + solution.mean(rows.x)
+    implied = residual.squeeze(-1) + solution.mean(rows.inputs)
     counted = posterior.factor.counted
     y = torch.cat([y, implied[:, y.shape[1] :]], 1).where(counted, 0)
     y = y if prior.learns else y * prior.sign
-    noise = noise.where(counted, PADDING_NOISE * hyper.kernel.diagonal(rows.x))
+    noise = noise.where(counted, PADDING_NOISE * hyper.kernel.diagonal(rows.inputs))
 
-    vector = hyper.vector.clone()
-    if solution.mean.trend is not None:
-        for raw, value in zip(
-            prior.modules.mean_module.parameters(), solution.mean.trend.T, strict=False
-        ):
-            vector[:, prior.parameters.slot(raw)] = value.unsqueeze(1)
-    plain = noise == hyper.noise
+    vector = posterior.vector
+    uniform = noise == hyper.noise
     if problem is not None:
         keep = counted[problem]
-        x, y, noise, plain = (part[problem, keep] for part in (x, y, noise, plain))
+        x, y, noise, uniform = (part[problem, keep] for part in (x, y, noise, uniform))
         vector = vector[problem]
 
     modules = deepcopy(prior.modules)
@@ -82,7 +77,7 @@ def to_gpytorch(posterior: Posterior, problem: int | None) -> ExportedGP:
     for name, value in prior.parameters.named(vector).items():
         modules.get_parameter(name).data = value.clone()
     likelihood = modules.likelihood
-    if not plain.all():
+    if not uniform.all():
         likelihood = FixedNoiseGaussianLikelihood(torch.ones_like(noise))
         # Set afterwards, since the constructor rounds small variances up.
         likelihood.noise_covar.noise = noise.clone()

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from torchbandit.data import Data
 from torchbandit.gp.kernels import Stationary
-from torchbandit.gp.prior import Hyperparameters
-from torchbandit.gp.scaling import Scaling
+from torchbandit.gp.process import Hyperparameters
+from torchbandit.gp.transforms import Scaling
 from torchbandit.growing import Growing
 from torchbandit.ops.factor import LEAST_NOISE, next_row
 from torchbandit.tensors import kept
@@ -43,7 +43,7 @@ def decay(hyper: Hyperparameters, first: Tensor, second: Tensor) -> Float[Tensor
 
 
 def covariance(hyper: Hyperparameters, a: Data, b: Data) -> Float[Tensor, "B m n"]:
-    matrix = hyper.kernel(a.x, b.x)
+    matrix = hyper.kernel(a.inputs, b.inputs)
     return matrix if hyper.rate is None else matrix * decay(hyper, a.time, b.time)
 
 
@@ -104,7 +104,7 @@ class Factor:
         whitener = self.whitener
         if hyper.rate is not None:
             whitener = whitener * decay(hyper, rows.latest, rows.time)
-        faded = projection = torch.bmm(whitener, hyper.kernel(rows.x, arms))
+        faded = projection = torch.bmm(whitener, hyper.kernel(rows.inputs, arms))
         if hyper.rate is not None:
             faded = projection * decay(hyper, rows.latest, rows.latest[:, -1:])
         variance = hyper.kernel.diagonal(arms) - faded.square().sum(1)
@@ -123,7 +123,7 @@ class Factor:
         noise, triangle = torch.cat([self.noise, noise], 1), self.triangle.appended(last)
         if self.projection is None or self.arm_variance is None or arms is None:
             return Factor(noise, triangle)
-        change, variance = hyper.kernel(row.x, arms), self.arm_variance
+        change, variance = hyper.kernel(row.inputs, arms), self.arm_variance
         if hyper.rate is not None:
             fade = decay(hyper, rows.latest[:, -1:], rows.latest[:, :-1]).squeeze(1)
             change = change * decay(hyper, rows.latest[:, -1:], row.time)

@@ -18,7 +18,7 @@ from torchbandit.score import Points, Values
 from torchbandit.tensors import needs_gradient
 
 
-class Frame(NamedTuple):
+class InputMap(NamedTuple):
     """The modules see `origin + width · x`. Encoded points lie around `centre`."""
 
     origin: Float[Tensor, "#B 1 d"]
@@ -60,13 +60,13 @@ class Stationary(BoundKernel):
         profile: Profile,
         lengthscale: Float[Tensor, "B 1 d"],
         outputscale: Float[Tensor, "B 1"],
-        frame: Frame,
+        input_map: InputMap,
     ) -> None:
         self.profile = profile
-        self.lengthscale = lengthscale / frame.width
+        self.lengthscale = lengthscale / input_map.width
         self.outputscale = outputscale
         self.scale = profile.stretch / self.lengthscale
-        self.offset = -frame.centre * self.scale
+        self.offset = -input_map.centre * self.scale
 
     def stretched(self, x: Points) -> Points:
         return torch.addcmul(self.offset, x, self.scale)
@@ -88,10 +88,12 @@ class Stationary(BoundKernel):
 class ModuleKernel(BoundKernel):
     """Any GPyTorch kernel. `call(action, *inputs)` runs `action` on the batched modules."""
 
-    def __init__(self, call: Callable[..., Tensor], frame: Frame) -> None:
+    def __init__(self, call: Callable[..., Tensor], input_map: InputMap) -> None:
         self._call = call
-        self._frame = frame
-        self.lengthscale = torch.full_like(frame.centre, 0.2 * frame.centre.shape[-1] ** 0.5)
+        self._input_map = input_map
+        self.lengthscale = torch.full_like(
+            input_map.centre, 0.2 * input_map.centre.shape[-1] ** 0.5
+        )
 
     def __call__(self, a: Points, b: Float[Tensor, "B n d"]) -> Float[Tensor, "B m n"]:
         return self._call(covariance, self._inputs(a), self._inputs(b))
@@ -100,7 +102,7 @@ class ModuleKernel(BoundKernel):
         return self._call(variance, self._inputs(x))
 
     def _inputs(self, x: Points) -> Points:
-        return first_order(self._frame(x), GENERIC)
+        return first_order(self._input_map(x), GENERIC)
 
 
 def covariance(modules: Modules, a: Tensor, b: Tensor) -> Tensor:

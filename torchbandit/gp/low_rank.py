@@ -9,11 +9,13 @@ from torch import Tensor
 
 from torchbandit.data import Data
 from torchbandit.gp.factor import Factor, row_noise
-from torchbandit.gp.posterior import Posterior, Prediction
-from torchbandit.gp.prior import Hyperparameters, Prior
+from torchbandit.gp.posterior import ExactPosterior
+from torchbandit.gp.process import Hyperparameters, Prior
 from torchbandit.gp.solution import Solution
 from torchbandit.ops.arms import absorb, scan
 from torchbandit.ops.chunks import CPU_BYTES, CUDA_BYTES
+from torchbandit.protocols import Prediction
+from torchbandit.streams import Stream
 from torchbandit.tensors import row_times
 
 HIGHEST_RANK = 160
@@ -53,13 +55,13 @@ def find_basis(prior: Prior) -> Basis | None:
     return None
 
 
-class LowRankPosterior(Posterior):
+class LowRankPosterior(ExactPosterior):
     """w is normal with mean `weights` and covariance root · rootᵀ.
 
     Anything but a question about all the arms goes to the ordinary factor, made on demand.
     """
 
-    tracks_arms = True
+    tracks_arms = can_sample_arms = True
 
     def __init__(
         self,
@@ -75,7 +77,7 @@ class LowRankPosterior(Posterior):
         """`direction` has yet to leave `variance`, which can then share a pass with the search."""
         self.prior, self.hyper, self.rows, self.basis = prior, hyper, rows, basis
         self.weights, self.root = weights, root
-        self._variance, self._direction = variance, direction
+        self._deferred = variance, direction
         self.context, self.now = None, 0
 
     @staticmethod
@@ -83,7 +85,7 @@ class LowRankPosterior(Posterior):
         prior: Prior, hyper: Hyperparameters, rows: Data, basis: Basis
     ) -> "LowRankPosterior":
         rank, arms = basis.functions.shape
-        identity = torch.eye(rank, dtype=rows.x.dtype, device=rows.x.device)
+        identity = torch.eye(rank, dtype=rows.inputs.dtype, device=rows.inputs.device)
         room = (CUDA_BYTES if identity.is_cuda else 8 * CPU_BYTES) // (8 * rank * max(arms, rows.n))
         deviation = row_noise(hyper, rows, rows.present, None).sqrt()
         residual = (rows.reward - basis.offset[rows.arm]) / deviation
@@ -104,16 +106,25 @@ class LowRankPosterior(Posterior):
     def extended(self, new: Data) -> "LowRankPosterior":
         return reduce(LowRankPosterior._updated, new.each(), self)
 
-    def expecting(self, pending: Data) -> "LowRankPosterior":
+    def fantasize(self, pending: Data) -> "LowRankPosterior":
         features = self.basis.functions.T[pending.arm.squeeze(1)]
         mean = self.basis.offset[pending.arm] + (features * self.weights).sum(1, keepdim=True)
         return self._updated(pending.rewarded(mean))
 
     @property
     def variance(self) -> Float[Tensor, "B M"]:
-        if self._direction is not None:
+        if self._deferred[1] is not None:
             self._scan(None)
-        return self._variance
+        return self._deferred[0]
+
+    @property
+    def information_gain(self) -> Float[Tensor, " B"]:
+        return -torch.linalg.slogdet(self.root).logabsdet
+
+    def sample_arms(self, stream: Stream, draws: int = 1) -> Float[Tensor, "B draws M"]:
+        standard = stream.normal(draws, self.root.shape[1])
+        weights = torch.baddbmm(self.weights.unsqueeze(1), standard, self.root.mT)
+        return weights @ self.basis.functions + self.basis.offset
 
     @cached_property
     def on_arms(self) -> Prediction:
@@ -133,14 +144,15 @@ class LowRankPosterior(Posterior):
     def __getattr__(self, name: str) -> Factor | Solution | Data:
         if name not in ("factor", "solution"):
             raise AttributeError(name)
-        ordinary = Posterior.of(self.prior, self.hyper, self.rows)
+        ordinary = ExactPosterior.of(self.prior, self.hyper, self.rows)
         self.factor, self.solution = ordinary.factor, ordinary.solution
         return getattr(self, name)
 
     def _scan(self, alpha: float | None) -> Int[Tensor, " B"] | None:
-        direction = torch.zeros_like(self.weights) if self._direction is None else self._direction
-        self._variance, arm = scan(self._variance, direction, self.weights, *self.basis, alpha)
-        self._direction = None
+        variance, direction = self._deferred
+        direction = torch.zeros_like(self.weights) if direction is None else direction
+        variance, arm = scan(variance, direction, self.weights, *self.basis, alpha)
+        self._deferred = variance, None
         return arm
 
     def _updated(self, row: Data) -> "LowRankPosterior":

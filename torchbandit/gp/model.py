@@ -1,12 +1,21 @@
 """The user's description of a Gaussian process."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
 from typing import Literal
 
+import torch
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
+
+from torchbandit.designs import NONE, Central, Design, Sobol
+from torchbandit.gp.fits import Converged, Online
+from torchbandit.gp.priors import BoTorchPriors, Priors
+from torchbandit.gp.process import Prior
+from torchbandit.gp.state import GPState
+from torchbandit.gp.transforms import Standardize, Warp
+from torchbandit.spaces.base import Domain
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,8 @@ class GP:
         warp: Whether a learning model may compress the worst rewards while noise is small.
         forgetting: For rewards that drift, the rate ε in the factor (1 - ε)^(|t - t'| / 2) on the
             kernel, or "learn".
+        transform, fit, priors: Parts from `tb.parts`, for a model that learns. They say how rewards
+            are scaled, when and how the parameters are fitted, and what is assumed of those.
     """
 
     kernel: Kernel | None = None
@@ -32,6 +43,42 @@ class GP:
     learn: bool = True
     warp: bool = True
     forgetting: float | Literal["learn"] | None = None
+    transform: Standardize = Warp()  # noqa: RUF009
+    fit: Converged = Online()  # noqa: RUF009
+    priors: Priors = Priors()  # noqa: RUF009
+
+    @classmethod
+    def textbook(cls, kernel: Kernel | None = None, noise: float | None = None) -> "GP":
+        """Standardised rewards, a constant mean, a converged MAP fit in every round, nothing else.
+
+        It is the model of BoTorch's `SingleTaskGP`, with that one's kernel and priors by default.
+        `noise` is a known variance in the user's units. The first points are `tb.designs.Sobol()`.
+        """
+        parts = {"transform": Standardize(), "fit": Converged(), "priors": BoTorchPriors()}
+        return cls(kernel, None, noise, **parts)  # type: ignore[arg-type]
+
+    @property
+    def warps(self) -> bool:
+        return self.learn and self.warp and self.transform.can_warp
+
+    @property
+    def design(self) -> Design:
+        """The first points lie around the middle only if the mean expects the best there."""
+        if not self.learn:
+            return NONE
+        return Central() if self.mean is None and self.priors.quadratic_mean else Sobol()
+
+    def encoded(self, space: Domain) -> Domain:
+        return space.for_model(self.learn and self.priors.log_features)
+
+    def init(
+        self, space: Domain, problems: int, device: torch.device, sign: int, contexts: int | None
+    ) -> GPState:
+        return GPState.initial(Prior(self, space, problems, device, sign, contexts))
+
+    def __repr__(self) -> str:
+        given = (own.name for own in fields(self) if getattr(self, own.name) != own.default)
+        return f"GP({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
 
     def __post_init__(self) -> None:
         for name, module, kind in (("kernel", self.kernel, Kernel), ("mean", self.mean, Mean)):
@@ -42,6 +89,9 @@ class GP:
                     f"give the {name} no batch shape (it has {list(shape)}): "
                     "each problem gets its own copy"
                 )
+        for name, part in (("transform", Standardize), ("fit", Converged), ("priors", Priors)):
+            if not isinstance(given := getattr(self, name), part):
+                raise TypeError(f"{name} must be such as tb.parts.{part.__name__}(), not {given!r}")
         if self.noise is not None:
             object.__setattr__(self, "noise", float(self.noise))
             if not 0 <= self.noise < math.inf:

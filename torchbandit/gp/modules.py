@@ -1,11 +1,11 @@
 """The GPyTorch modules that torchbandit adds."""
 
 import math
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import gpytorch
 import torch
+from gpytorch.constraints import GreaterThan, Interval
 from gpytorch.kernels import Kernel, MaternKernel
 from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.means import ConstantMean, Mean
@@ -44,10 +44,10 @@ class ArmCovariance(Kernel):
         return self.matrix[first.unsqueeze(-1), second.unsqueeze(-2)]
 
 
-class DomeMean(ConstantMean):
-    """constant + bend · dome(x): learns how much worse the edges of the cube are than its middle.
+class QuadraticMean(ConstantMean):
+    """constant + curvature · basis(x): learns how much worse the edges are than the middle.
 
-    dome(x) is the squared distance from the middle, over the features that `ordered` marks,
+    basis(x) is the squared distance from the middle, over the features that `ordered` marks,
     negated and standardised for uniform x.
     """
 
@@ -55,15 +55,15 @@ class DomeMean(ConstantMean):
 
     def __init__(self, ordered: Float[Tensor, " d"]) -> None:
         super().__init__()
-        self.bend = torch.nn.Parameter(torch.zeros((), dtype=ordered.dtype))
+        self.curvature = torch.nn.Parameter(torch.zeros((), dtype=ordered.dtype))
         self.register_buffer("steepness", ordered / math.sqrt(max(ordered.sum().item(), 1) / 180))
-        self.summit = self.steepness.sum().item() / 12
+        self.peak = self.steepness.sum().item() / 12
 
-    def dome(self, x: Float[Tensor, "... d"]) -> Float[Tensor, "..."]:
-        return torch.addcmul(x, x, x, value=-1) @ self.steepness - 2 * self.summit
+    def basis(self, x: Float[Tensor, "... d"]) -> Float[Tensor, "..."]:
+        return torch.addcmul(x, x, x, value=-1) @ self.steepness - 2 * self.peak
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x) + self.bend.unsqueeze(-1) * self.dome(x)
+        return super().forward(x) + self.curvature.unsqueeze(-1) * self.basis(x)
 
 
 class CorrelatedNormalPrior(gpytorch.priors.Prior):
@@ -103,13 +103,26 @@ class Modules(gpytorch.Module):
         self.mean_module = mean
         self.covar_module = kernel
         self.forgetting = forgetting
+        self.shape: torch.Size | None = torch.Size()
+        # Limits on raw parameters, by path, which no transform enforces and so a fit must.
+        self.bounds: dict[str, tuple[Tensor, Tensor]] = {}
 
     def set_batch_shape(self, shape: torch.Size) -> None:
         """`Kernel.expand_batch` would share memory between problems and break `active_dims`."""
+        self.shape = None
         for module in self.modules():
             if isinstance(module, Kernel) or "batch_shape" in vars(module):
                 module.batch_shape = shape  # type: ignore[assignment]
+        self.shape = shape
 
-    def forward(self, action: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Lets `functional_call` run anything, to its end, while the parameters are swapped."""
-        return action(self, *inputs)
+
+def constraint_of(root: torch.nn.Module, path: str) -> Interval | None:
+    owner, _, name = path.rpartition(".")
+    return getattr(root.get_submodule(owner), f"{name}_constraint", None)
+
+
+def is_logarithm(constraint: Interval | None) -> bool | None:
+    """Whether a parameter is floor + exp(raw); None if it has no constraint."""
+    if constraint is None:
+        return None
+    return isinstance(constraint, GreaterThan) and constraint._transform is torch.exp

@@ -6,14 +6,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.gp.defaults import is_logarithm
 from torchbandit.gp.factor import covariance, decay
 from torchbandit.gp.kernels import Stationary
+from torchbandit.gp.modules import is_logarithm
 from torchbandit.gp.parameters import Vector
-from torchbandit.gp.posterior import Posterior
-from torchbandit.gp.prior import Prior
-from torchbandit.gp.scaling import QUIET
+from torchbandit.gp.posterior import ExactPosterior
+from torchbandit.gp.process import Prior
+from torchbandit.gp.transforms import QUIET
 from torchbandit.ops.profiles import correlation
+from torchbandit.ops.solve import solve_positive
 from torchbandit.tensors import kept, row_times
 
 # Added to the Hessian's diagonal: a constant, and a multiple of each gradient's size, which keeps a
@@ -67,8 +68,8 @@ def plan_newton(prior: Prior) -> NewtonPlan | None:
     return NewtonPlan(centre, precision, routing)
 
 
-def newton_step(posterior: Posterior, plan: NewtonPlan, wary: bool = False) -> Vector:
-    """A damped step towards the mode. A `wary` one is slow to blame rare losses on their places.
+def newton_step(posterior: ExactPosterior, plan: NewtonPlan, robust: bool = False) -> Vector:
+    """A damped step towards the mode. A `robust` one is slow to blame rare losses on their places.
 
     With a = K⁻¹r, the loss has the gradient ½ tr((K⁻¹ - a aᵀ) ∂ᵢK). For its Hessian stands the
     average information ½ (∂ᵢK a)ᵀ K⁻¹ (∂ⱼK a), which is positive and costs O(n²) a parameter.
@@ -96,7 +97,7 @@ def newton_step(posterior: Posterior, plan: NewtonPlan, wary: bool = False) -> V
     whitened[:, 0].neg_().add_(z)
     directions = [whitened]
 
-    points = kernel.stretched(rows.x)
+    points = kernel.stretched(rows.inputs)
     slope = correlation(points, points, kernel.profile, slope=True)
     if hyper.rate is not None and prior.modules.forgetting is not None:
         slope *= decay(hyper, rows.time, rows.time)
@@ -117,7 +118,7 @@ def newton_step(posterior: Posterior, plan: NewtonPlan, wary: bool = False) -> V
     excess *= slope
     spread = (squares * excess.sum(1, keepdim=True)).sub_(torch.bmm(p, excess).mul_(p))
     gradients.insert(0, spread.sum(2).mul_(2 * unit))
-    if wary:
+    if robust:
         trust = kept(_trust(z, misfit, count), (gradients[0] > 0) & (hyper.noise > QUIET), 1)
         gradients[0] *= trust
         directions[0] *= trust.sqrt_().unsqueeze(2)
@@ -125,19 +126,23 @@ def newton_step(posterior: Posterior, plan: NewtonPlan, wary: bool = False) -> V
     stacked = torch.cat(directions, 1)
     information, gradient = torch.bmm(stacked, stacked.mT), torch.cat(gradients, 1)
     if rows.any_merged:
-        repeats, scatter = rows.replicates
+        repeats, within = rows.replicates
         assert posterior.solution.targets.scaling is not None
-        scatter = scatter / (hyper.noise * posterior.solution.targets.scaling.scale.square())
+        within = within / (hyper.noise * posterior.solution.targets.scaling.scale.square())
         place = prior.features + 1
-        gradient[:, place, None] += (repeats - scatter) * noise_share
-        information[:, place, place, None] += torch.maximum(repeats, scatter) * noise_share
+        gradient[:, place, None] += (repeats - within) * noise_share
+        information[:, place, place, None] += torch.maximum(repeats, within) * noise_share
 
     gradient = torch.addmm(
         (hyper.vector - plan.centre) @ plan.precision, gradient, plan.routing, alpha=0.5
     )
     hessian = torch.add(plan.precision, plan.routing.T @ information @ plan.routing, alpha=0.5)
     hessian.diagonal(dim1=1, dim2=2).add_(gradient.abs(), alpha=GRADIENT_DAMPING).add_(DAMPING)
-    step = torch.linalg.solve_ex(hessian, gradient).result
+    if prior.parameters.bounds is not None:
+        movable = prior.parameters.movable(hyper.vector, gradient)
+        hessian = hessian * movable.unsqueeze(1) * movable.unsqueeze(2) + (1 - movable).diag_embed()
+        gradient = gradient * movable
+    step = solve_positive(hessian, gradient)
     # After a great surprise the loss is exponential, and a plain step would only divide it by e.
     step.mul_((misfit / count).log_().clamp_min_(1)).nan_to_num_(0, 0, 0)
     return step / step.abs().amax(1, keepdim=True).clamp_min_(LONGEST_STEP).div_(-LONGEST_STEP)

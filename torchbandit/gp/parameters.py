@@ -1,6 +1,8 @@
 """Runs one set of GPyTorch modules with a different parameter vector for each problem."""
 
+from collections import Counter
 from collections.abc import Callable
+from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
@@ -8,11 +10,9 @@ import torch
 from gpytorch.priors import LogNormalPrior, NormalPrior
 from jaxtyping import Float
 from torch import Tensor
-from torch.func import functional_call
 
 from torchbandit.gp import kernels
-from torchbandit.gp.defaults import is_logarithm
-from torchbandit.gp.modules import CorrelatedNormalPrior, Modules
+from torchbandit.gp.modules import CorrelatedNormalPrior, Modules, constraint_of, is_logarithm
 
 Vector = Float[Tensor, "B P"]
 
@@ -28,8 +28,6 @@ class Parameters:
                 prior.load_state_dict(prior.state_dict())
         self.features = features
         self._named = dict(modules.named_parameters())
-        # A parameter that modules share has several names. Looking for those in each call is slow.
-        self._every_name = dict(modules.named_parameters(remove_duplicate=False))
         self._slots: dict[int, slice] = {}
         size = 0
         for raw in self._named.values():
@@ -39,6 +37,23 @@ class Parameters:
         self.free = torch.zeros_like(self.initial)
         for raw in self._named.values():
             self.free[self.slot(raw)] = raw.requires_grad
+        # The least and the most that each may be, if any has such limits.
+        self.bounds: tuple[Tensor, Tensor] | None = None
+        if modules.bounds:
+            self.bounds = self.initial - torch.inf, self.initial + torch.inf
+            for path, ends in modules.bounds.items():
+                for bound, end in zip(self.bounds, ends, strict=True):
+                    bound[self.slot(modules.get_parameter(path))] = end.flatten()
+
+    def movable(self, vector: Vector, gradient: Vector) -> Float[Tensor, "#B P"]:
+        """1 where a parameter is free, and a bound does not stop it from going downhill."""
+        if self.bounds is None:
+            return self.free
+        lower, upper = self.bounds
+        return self.free * torch.where(gradient > 0, vector > lower, vector < upper)
+
+    def within_bounds(self, vector: Vector) -> Vector:
+        return vector if self.bounds is None else vector.clamp(*self.bounds)
 
     def slot(self, raw: Tensor) -> slice:
         return self._slots[id(raw)]
@@ -51,6 +66,23 @@ class Parameters:
 
     def named(self, vector: Float[Tensor, "*B P"]) -> dict[str, Tensor]:
         return {name: self._shaped(vector, raw) for name, raw in self._named.items()}
+
+    @cached_property
+    def paths(self) -> dict[str, str]:
+        """By name, which is GPyTorch's last word without `raw_`, or its whole path in a clash."""
+        names = [path.replace(".raw_", ".") for path in self._named]
+        words = Counter(name.rpartition(".")[2] for name in names)
+        names = [word if words[word := name.rpartition(".")[2]] == 1 else name for name in names]
+        return dict(zip(names, self._named, strict=True))
+
+    def values(self, vector: Vector) -> dict[str, Tensor]:
+        """After their constraints. Each has an axis of problems, and no other of length one."""
+        raws, values = self.named(vector), {}
+        for name, path in self.paths.items():
+            constraint = constraint_of(self.modules, path)
+            value = raws[path] if constraint is None else constraint.transform(raws[path])
+            values[name] = value.reshape(len(vector), *self._named[path].squeeze().shape)
+        return values
 
     def call(self, vector: Vector, action: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """`action(modules, *inputs)`, with a leading axis of problems on inputs and result."""
@@ -110,11 +142,26 @@ class Parameters:
             for one, other in zip(expected, found, strict=True)
         )
 
+    @cached_property
+    def _working(self) -> tuple[Modules, list[tuple[dict[str, Any], str, Tensor]]]:
+        """A copy whose parameters each call overwrites, and where each of those is held.
+
+        `functional_call` would put them back afterwards, which Ctrl-C can leave half done.
+        """
+        modules = deepcopy(self.modules)
+        places = []
+        for path, raw in self.modules.named_parameters(remove_duplicate=False):
+            owner, _, name = path.rpartition(".")
+            places.append((modules.get_submodule(owner)._parameters, name, raw))
+        return modules, places
+
     def _call(self, vector: Tensor, action: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        if vector.shape[:-1] != self.modules.covar_module._batch_shape:
-            self.modules.set_batch_shape(vector.shape[:-1])
-        values = {name: self._shaped(vector, raw) for name, raw in self._every_name.items()}
-        return functional_call(self.modules, values, (action, *inputs), tie_weights=False)
+        modules, places = self._working
+        if vector.shape[:-1] != modules.shape:
+            modules.set_batch_shape(vector.shape[:-1])
+        for held, name, raw in places:
+            held[name] = self._shaped(vector, raw)
+        return action(modules, *inputs)
 
     def _shaped(self, vector: Float[Tensor, "*B P"], raw: Tensor) -> Tensor:
         return vector[..., self.slot(raw)].reshape((*vector.shape[:-1], *raw.shape))

@@ -2,33 +2,31 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from torchbandit.data import Data
+from torchbandit.gp.draws import Path, arm_draw, joint_draw
 from torchbandit.gp.factor import Factor, decay, row_noise
 from torchbandit.gp.kernels import Stationary
-from torchbandit.gp.mean import PriorMean
-from torchbandit.gp.prior import Hyperparameters, Prior
-from torchbandit.gp.scaling import Targets, standardise, targets_of
-from torchbandit.gp.solution import Solution, solve
+from torchbandit.gp.process import Hyperparameters, Prior
+from torchbandit.gp.scores import Bound, MomentScore
+from torchbandit.gp.solution import PriorMean, Solution, solve
+from torchbandit.gp.transforms import Targets, targets_of
 from torchbandit.ops.chunks import CUDA_BYTES
 from torchbandit.ops.moments import LEAST_VARIANCE, Expansion, moments
+from torchbandit.protocols import MOST_JOINT_POINTS, Prediction
 from torchbandit.score import Points, Score, Values
+from torchbandit.streams import Stream
 from torchbandit.tensors import kept, needs_gradient, row_times, take
 
-
-class Prediction(NamedTuple):
-    """The mean and standard deviation of the noiseless reward."""
-
-    mean: Tensor
-    std: Tensor
+# A fit has converged if its next step would change no logarithm by more than this.
+CONVERGED_STEP = 0.05
 
 
-class Posterior:
+class ExactPosterior:
     """An immutable snapshot. `posterior(x)` predicts at encoded actions `[B, m, d]`.
 
     Values are in the model's units, where higher is better; `in_reward_units` converts them.
@@ -56,7 +54,7 @@ class Posterior:
         rows: Data,
         targets: Targets | None = None,
         settled: Bool[Tensor, "B n"] | None = None,
-    ) -> "Posterior":
+    ) -> "ExactPosterior":
         """Condition from scratch. Gradients reach the rows and the hyperparameters.
 
         The scaling and the trend come from the `settled` rows, by default all.
@@ -64,30 +62,30 @@ class Posterior:
         if not prior.learns:
             targets = targets_of(rows, None)
         elif settled is not None:
-            targets = targets_of(rows, standardise(rows.keeping(settled), hyper.warped).scaling)
-        targets = targets or standardise(rows, hyper.warped)
+            targets = targets_of(rows, prior.targets(rows.keeping(settled), hyper.warped).scaling)
+        targets = targets or prior.targets(rows, hyper.warped)
         factor = Factor.of(hyper, rows, row_noise(hyper, rows, targets.counted, targets.scaling))
         solution = solve(prior, hyper, rows, factor, targets, settled=settled)
-        return Posterior(prior, hyper, rows, factor, solution)
+        return ExactPosterior(prior, hyper, rows, factor, solution)
 
-    def tracking_arms(self) -> "Posterior":
+    def tracking_arms(self) -> "ExactPosterior":
         """The same, ready to follow every arm at O(n M) a round."""
         if not self.prior.tracks_arms or self.prior.arms is None:
             return self
         factor = self.factor.projected(self.hyper, self.rows, self.prior.arms)
-        return Posterior(self.prior, self.hyper, self.rows, factor, self.solution)
+        return ExactPosterior(self.prior, self.hyper, self.rows, factor, self.solution)
 
-    def extended(self, new: Data) -> "Posterior":
+    def extended(self, new: Data) -> "ExactPosterior":
         """After more observations, in O(n²) each, with the same model, scaling and trend."""
         rows = self.rows.appended(new)
         targets = targets_of(rows, self.solution.targets.scaling)
         return self.solved(rows, self.grown(rows, targets.counted), targets, self.solution.mean)
 
-    def expecting(self, pending: Data) -> "Posterior":
+    def fantasize(self, pending: Data) -> "ExactPosterior":
         """With the variance that one pending action will leave, and the same mean (GP-BUCB)."""
-        rows = self.rows.appended(pending)
+        rows = self.rows.appended(self.prior.with_stated_noise(pending))
         factor = self.grown(rows, rows.present)
-        return Posterior(self.prior, self.hyper, rows, factor, self.solution.padded())
+        return ExactPosterior(self.prior, self.hyper, rows, factor, self.solution.padded())
 
     def grown(self, rows: Data, counted: Bool[Tensor, "B n"]) -> Factor:
         """The factor of `rows`, which start with this posterior's own."""
@@ -100,14 +98,14 @@ class Posterior:
 
     def solved(
         self, rows: Data, factor: Factor, targets: Targets, mean: PriorMean | None = None
-    ) -> "Posterior":
+    ) -> "ExactPosterior":
         solution = solve(self.prior, self.hyper, rows, factor, targets, mean)
-        return Posterior(self.prior, self.hyper, rows, factor, solution)
+        return ExactPosterior(self.prior, self.hyper, rows, factor, solution)
 
-    def at(self, context: Float[Tensor, "B c"] | None, now: int) -> "Posterior":
+    def at(self, context: Float[Tensor, "B c"] | None, now: int) -> "ExactPosterior":
         if context is None and not self.prior.forgets:
             return self
-        return Posterior(
+        return ExactPosterior(
             self.prior, self.hyper, self.rows, self.factor, self.solution, context, now
         )
 
@@ -117,7 +115,7 @@ class Posterior:
         if self.is_fused and not needs_gradient(x, self.solution.coefficients):
             return Prediction(*self.moments(x))
         points = max(CUDA_BYTES // (32 * len(x) * self.rows.n), 64)
-        pieces = [self._plain(part) for part in x.split(points, 1)]
+        pieces = [self._by_autograd(part) for part in x.split(points, 1)]
         return Prediction(*(torch.cat(parts, 1) for parts in zip(*pieces, strict=True)))
 
     def moments(self, x: Points) -> Sequence[Tensor]:
@@ -139,6 +137,70 @@ class Posterior:
             return prior.baddbmm_(whitened[:, rows], whitened[:, columns].mT, alpha=-1)
 
         return mean, part
+
+    def score(self, rule: Callable[[Values, Values], Values]) -> Score:
+        return MomentScore(self, rule)
+
+    def bound(self, alpha: float | Float[Tensor, "B 1"]) -> Score:
+        return Bound(self, alpha)
+
+    def sample(self, x: Points, stream: Stream, draws: int = 1) -> Float[Tensor, "B draws m"]:
+        return joint_draw(self, x, stream, draws)
+
+    def sample_arms(self, stream: Stream, draws: int = 1) -> Float[Tensor, "B draws M"]:
+        return arm_draw(self, stream, draws)
+
+    def sample_path(self, stream: Stream) -> Score:
+        return Path(self, stream)
+
+    @property
+    def can_sample_arms(self) -> bool:
+        return self.arms is not None and self.arms.shape[1] <= MOST_JOINT_POINTS
+
+    @property
+    def can_sample_paths(self) -> bool:
+        return self.is_fused
+
+    @property
+    def learns(self) -> bool:
+        return self.prior.learns
+
+    @property
+    def arms(self) -> Float[Tensor, "B M d"] | None:
+        return self.prior.arms
+
+    @property
+    def noise(self) -> Float[Tensor, "B 1"]:
+        if self.prior.model.noise is None or not self.learns:
+            return self.hyper.noise
+        assert self.solution.targets.scaling is not None
+        return self.hyper.noise / self.solution.targets.scaling.scale.square()
+
+    @property
+    def information_gain(self) -> Float[Tensor, " B"]:
+        left = self.factor.whitener.diagonal(dim1=1, dim2=2) * self.factor.noise.sqrt()
+        return -left.log().where(self.rows.present, 0).sum(1)
+
+    @property
+    def hyperparameters(self) -> dict[str, Tensor]:
+        values = self.prior.parameters.values(self.vector.detach())
+        if not self.learns:
+            return values
+        assert self.solution.targets.scaling is not None
+        converged = self.hyper.step.abs().amax(1) < CONVERGED_STEP
+        converged &= self.solution.targets.scaling.varied[:, 0]
+        return values | {"noise": self.noise[:, 0].detach(), "converged": converged}
+
+    @property
+    def vector(self) -> Float[Tensor, "B P"]:
+        """Every raw parameter, with the mean's as this posterior solved for them."""
+        vector = self.hyper.vector.clone()
+        if self.prior.trend is not None and (trend := self.solution.mean.trend) is not None:
+            for raw, value in zip(
+                self.prior.modules.mean_module.parameters(), trend.T, strict=False
+            ):
+                vector[:, self.prior.parameters.slot(raw)] = value.unsqueeze(1)
+        return vector
 
     def in_reward_units(self, prediction: Prediction) -> Prediction:
         """Under a warp, the mean is carried back through it, and the std by its slope there."""
@@ -187,12 +249,8 @@ class Posterior:
         if self.context is None and not self.prior.forgets:
             mean = torch.addcmul(targets.values, noise, weights, value=-1)
         else:
-            mean = self.mean(self._actions[:, :told])
+            mean = self.mean(self.rows.x[:, :told])
         return kept(mean, targets.counted, -torch.inf)
-
-    @property
-    def _actions(self) -> Points:
-        return self.rows.x[..., : -self.prior.contexts] if self.prior.contexts else self.rows.x
 
     def mean(self, x: Points) -> Values:
         """Without the O(n²) a point that the std takes."""
@@ -205,23 +263,22 @@ class Posterior:
         """The highest posterior mean of an observed or pending action, or 0 before there is one."""
         means = self._observed_means
         if (told := means.shape[1]) < self.rows.n:
-            pending = self.mean(self._actions[:, told:])
+            pending = self.mean(self.rows.x[:, told:])
             means = torch.cat([means, pending.where(self.rows.present[:, told:], -torch.inf)], 1)
         return means.amax(1, keepdim=True).nan_to_num(neginf=0.0)
 
     @property
     def leader(self) -> Float[Tensor, "B 1 d"]:
         """The observed action with the highest posterior mean."""
-        return take(self._actions, self._observed_means.argmax(1, keepdim=True))
+        return take(self.rows.x, self._observed_means.argmax(1, keepdim=True))
 
-    def is_level(self, count: int, tolerance: float) -> Bool[Tensor, "B 1"]:
-        """Whether the `count` best observed actions lie within so many prior deviations."""
-        means = self._observed_means
-        if means.shape[1] < count:
-            return torch.zeros_like(self.hyper.warped)
+    def stall(self, count: int, tolerance: float) -> Float[Tensor, "B 1"]:
+        means, scaling = self._observed_means, self.solution.targets.scaling
+        if means.shape[1] < count or scaling is None:
+            return torch.zeros_like(self.hyper.noise)
         top = means.topk(count, 1).values
-        deviation = self.hyper.kernel.diagonal(self.rows.x[:, :1]).sqrt()
-        return torch.add(top[:, -1:], deviation, alpha=tolerance) > top[:, :1]
+        deviation = self.hyper.kernel.diagonal(self.rows.inputs[:, :1]).sqrt()
+        return scaling.evenness * (torch.add(top[:, -1:], deviation, alpha=tolerance) > top[:, :1])
 
     @property
     def step_scale(self) -> Float[Tensor, "B 1 d"]:
@@ -234,7 +291,7 @@ class Posterior:
         return torch.cat([x, self.context.to(x.dtype).unsqueeze(1).expand(-1, x.shape[1], -1)], -1)
 
     def cross_covariance(self, inputs: Points) -> Float[Tensor, "B m n"]:
-        cross = self.hyper.kernel(inputs, self.rows.x)
+        cross = self.hyper.kernel(inputs, self.rows.inputs)
         return cross * self.memory if self.prior.forgets else cross
 
     @cached_property
@@ -255,7 +312,7 @@ class Posterior:
         return Expansion(
             kernel.offset,
             kernel.scale,
-            kernel.stretched(self.rows.x),
+            kernel.stretched(self.rows.inputs),
             *self.solution.mean.quadratic,
             self.weighted(self.solution.coefficients),
             kernel.outputscale,
@@ -293,7 +350,7 @@ class Posterior:
         mean = row_times(self.solution.coefficients, cross.mT) + self.solution.mean(inputs)
         return mean, torch.bmm(cross, self.factor.whitener.mT)
 
-    def _plain(self, x: Points) -> Prediction:
+    def _by_autograd(self, x: Points) -> Prediction:
         inputs = self.inputs(x)
         mean, whitened = self._conditioned(inputs)
         prior_variance = self.hyper.kernel.diagonal(inputs)

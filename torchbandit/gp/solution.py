@@ -1,5 +1,6 @@
 """The part of a posterior that depends on the rewards, in O(n²) from the factor."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -8,10 +9,46 @@ from torch import Tensor
 
 from torchbandit.data import Data
 from torchbandit.gp.factor import Factor
-from torchbandit.gp.mean import PriorMean
-from torchbandit.gp.prior import Hyperparameters, Prior
-from torchbandit.gp.scaling import Targets
+from torchbandit.gp.kernels import Stationary
+from torchbandit.gp.process import Hyperparameters, Prior
+from torchbandit.gp.transforms import Targets
+from torchbandit.score import Points
 from torchbandit.tensors import row_times
+
+
+class PriorMean:
+    """`trend` is the constant and the curvature, where the prior has those."""
+
+    def __init__(
+        self, prior: Prior, hyper: Hyperparameters, trend: Float[Tensor, "B 2"] | None = None
+    ) -> None:
+        self._prior, self._hyper, self.trend = prior, hyper, trend
+        if trend is not None:
+            self._constant, self._curvature = trend.chunk(2, 1)
+
+    def __call__(self, x: Points) -> Float[Tensor, "B #m"]:
+        prior = self._prior
+        if prior.has_mean_module:
+            return prior.module_mean(self._hyper, x)
+        if self.trend is None:
+            return x.new_zeros(len(x), 1)
+        if prior.quadratic is None:
+            return self._constant
+        basis = prior.quadratic.basis(x[:1] if x is prior.arms else x)
+        return torch.addcmul(self._constant, self._curvature, basis)
+
+    @cached_property
+    def quadratic(self) -> tuple[Float[Tensor, "B 1"], Float[Tensor, "B 1 d"]]:
+        """The level and curvature of an `Expansion`. They leave out a mean of the user's own."""
+        kernel, quadratic = self._hyper.kernel, self._prior.quadratic
+        assert isinstance(kernel, Stationary)
+        if self.trend is None or quadratic is None:
+            level = torch.zeros_like(kernel.outputscale) if self.trend is None else self._constant
+            return level, torch.zeros_like(kernel.scale)
+        curvature = (
+            (self._curvature * quadratic.steepness).unsqueeze(1).div_(kernel.scale.square()).neg_()
+        )
+        return torch.add(self._constant, self._curvature, alpha=quadratic.peak), curvature
 
 
 class Solution(NamedTuple):
@@ -46,12 +83,12 @@ def solve(
     whitener = factor.whitener
     if prior.trend is None or mean is not None:
         mean = mean or PriorMean(prior, hyper)
-        whitened = row_times(targets.values - mean(rows.x), whitener.mT)
+        whitened = row_times(targets.values - mean(rows.inputs), whitener.mT)
         return Solution(targets, whitened, row_times(whitened, whitener), mean)
 
     ones = torch.ones_like(targets.values)
-    dome = ones * 0 if prior.dome is None else prior.dome.dome(rows.x)
-    columns = torch.bmm(torch.stack([ones, dome, targets.values], 1), whitener.mT)
+    second = ones * 0 if prior.quadratic is None else prior.quadratic.basis(rows.inputs)
+    columns = torch.bmm(torch.stack([ones, second, targets.values], 1), whitener.mT)
     basis, whitened = columns.chunk(2, 1)
     # W is triangular, so the first whitened rows depend on no later ones.
     early = basis if settled is None else basis * settled.unsqueeze(1)

@@ -7,10 +7,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.gp.draws import arm_draw
-from torchbandit.gp.posterior import Posterior, Prediction
 from torchbandit.identify.tally import count_arms
 from torchbandit.live.bandit import Bandit
+from torchbandit.protocols import Posterior, Prediction
 from torchbandit.tensors import as_count, own_mode
 
 # Draws come in blocks of about this many values a problem, whatever the size of the batch.
@@ -34,7 +33,7 @@ def expected_loss(bandit: Bandit, draws: int = 4096, context: Any = None) -> Ten
     def losses(block: Draws, posterior: Posterior) -> Draws:
         flat = block.flatten(1)
         rewards = posterior.in_reward_units(Prediction(flat, flat)).mean.view_as(block)
-        rewards = rewards * posterior.prior.sign
+        rewards = rewards * bandit._engine.sign
         return rewards.amax(2, keepdim=True) - rewards
 
     return _average(losses, bandit, draws, context)
@@ -47,8 +46,10 @@ def _average(
     size = max(VALUES_AT_ONCE // arms, LEAST_DRAWS)
     with own_mode():
         posterior = bandit.posterior(context)
-        total = posterior.rows.x.new_zeros(posterior.prior.problems, arms)
+        total = posterior.rows.x.new_zeros(bandit._shapes.size, arms)
         for first in range(0, as_count(draws, "draws"), size):
             stream = bandit._engine.stream.child("identify", first)
-            total += figure(arm_draw(posterior, stream, min(size, draws - first)), posterior).sum(1)
+            total += figure(posterior.sample_arms(stream, min(size, draws - first)), posterior).sum(
+                1
+            )
         return bandit._shapes.for_user(total / draws)

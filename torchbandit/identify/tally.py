@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchbandit.live.bandit import Bandit
-from torchbandit.live.ledger import ARM, POINT, REWARD, STATE, State
+from torchbandit.live.ledger import ARM, POINT, REWARD, STATUS, Status
 from torchbandit.spaces.arms import Arms
 from torchbandit.tensors import as_double
 
@@ -47,9 +47,9 @@ class Tally(NamedTuple):
     def of(bandit: Bandit, bounds: tuple[float, float] | None = None) -> "Tally":
         """From the rewards as they were told, each of which must lie within any `bounds`."""
         arms, table = count_arms(bandit), bandit._ledger.table
-        if bandit.gp.forgetting or bandit._engine.prior.contexts:
+        if bandit.gp.forgetting or bandit._engine.contexts:
             raise ValueError("with a context or drift, an arm has no one mean reward to identify")
-        done = table[..., STATE] == State.DONE
+        done = table[..., STATUS] == Status.DONE
         problems, problem = done.shape[1], done.nonzero()[1]
         rows, space = table[done], bandit.space
         arm = rows[:, ARM] if isinstance(space, Arms) else space.identify(rows[:, POINT:])[1].arm

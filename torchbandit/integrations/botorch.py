@@ -2,18 +2,18 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from botorch.acquisition.acquisition import AcquisitionFunction, OneShotAcquisitionFunction
 from botorch.optim import optimize_acqf
 from torch import Tensor
 
-from torchbandit.gp.posterior import Posterior
 from torchbandit.integrations.botorch_model import BanditModel
 from torchbandit.integrations.botorch_state import seeded
 from torchbandit.live.bandit import Bandit
 from torchbandit.policies.base import Policy
+from torchbandit.protocols import Posterior
 from torchbandit.score import Points, Values
 from torchbandit.search.round import Round
 from torchbandit.tensors import as_count, own_mode
@@ -30,7 +30,7 @@ def to_botorch(bandit: Bandit, problem: int = 0) -> BanditModel:
     if as_count(problem, "problem", least=0) >= (count := bandit.problems or 1):
         raise ValueError(f"problem must be under {count}, not {problem}")
     with own_mode():
-        return BanditModel(bandit._engine.posterior(), problem, users_units=True)
+        return BanditModel(bandit._latest, problem, users_units=True)
 
 
 class Acquisition(Policy):
@@ -61,13 +61,13 @@ class Acquisition(Policy):
     @torch.no_grad()
     def score(self, posterior: Posterior, round: Round) -> Callable[[Points], Values]:
         """Differentiable by the points alone: GPyTorch detaches part of the observations."""
-        upper = round.space.encoding.upper.to(posterior.prior.device)
+        upper = round.space.encoding.upper.to(round.stream.device)
         bounds = torch.stack([upper * 0, upper])
         seeds = (round.stream.child("botorch").uniform() * 2**31).long().tolist()
         candidates, incumbent = round.candidates(256).x, posterior.incumbent.detach()
         rows, functions = posterior.rows, []
         for problem, seed in enumerate(seeds):
-            observed = rows.x[problem, rows.present[problem], : len(upper)]
+            observed = rows.x[problem, rows.present[problem]]
             # Before any reward has come, a baseline still needs a point.
             observed = observed if len(observed) else candidates[problem, :1]
             offered = {
@@ -80,7 +80,7 @@ class Acquisition(Policy):
                 "t": round.t,
             }
             wanted = {name: value for name, value in offered.items() if name in self._wanted}
-            model = BanditModel(posterior, problem, users_units=False)
+            model = BanditModel(cast(Any, posterior), problem, users_units=False)
             with seeded(seed, upper.device), torch.enable_grad():
                 function: Callable[[Tensor], Tensor] = self.make(model, **wanted, **self.options)
                 if isinstance(function, OneShotAcquisitionFunction):

@@ -16,8 +16,8 @@ from linear_operator import to_linear_operator
 from torch import Tensor
 
 from torchbandit.gp.export import ExportedGP, to_gpytorch
-from torchbandit.gp.posterior import Posterior
-from torchbandit.gp.scaling import Scaling, Targets
+from torchbandit.gp.posterior import ExactPosterior
+from torchbandit.gp.transforms import Scaling, Targets
 from torchbandit.integrations.botorch_state import exact_solves
 from torchbandit.ops.first_order import first_order
 from torchbandit.ops.profiles import Profile
@@ -30,12 +30,14 @@ class _Inputs(InputTransform):
     transform_on_train = False
     transform_on_eval = transform_on_fantasize = True
 
-    def __init__(self, posterior: Posterior, problem: int, users_units: bool) -> None:
+    def __init__(self, posterior: ExactPosterior, problem: int, users_units: bool) -> None:
         super().__init__()
-        prior, frame = posterior.prior, posterior.hyper.frame
+        prior, input_map = posterior.prior, posterior.hyper.input_map
         self.space = prior.space if users_units else None
         self.context = None if posterior.context is None else posterior.context[problem]
-        self.origin, self.width = (part.expand_as(frame.centre)[problem, 0] for part in frame[:2])
+        self.origin, self.width = (
+            part.expand_as(input_map.centre)[problem, 0] for part in input_map[:2]
+        )
         self.now = posterior.now if prior.forgets else None
         self.columns = prior.space.dimension if users_units else prior.space.encoding.features
         self.columns += prior.contexts if self.context is None else 0
@@ -112,7 +114,7 @@ class BanditModel(ExportedGP, GPyTorchModel, FantasizeMixin):
     _num_outputs = 1
     _original_train_inputs: Tensor
 
-    def __init__(self, posterior: Posterior, problem: int, users_units: bool) -> None:
+    def __init__(self, posterior: ExactPosterior, problem: int, users_units: bool) -> None:
         prior, exported = posterior.prior, to_gpytorch(posterior, problem)
         x, y, likelihood = exported.train_inputs[0], exported.train_targets, exported.likelihood
         ExactGP.__init__(self, x if len(y) else None, y if len(y) else None, likelihood)
@@ -168,10 +170,10 @@ class BanditModel(ExportedGP, GPyTorchModel, FantasizeMixin):
         """In training, too, the modules take the transformed inputs."""
 
 
-def _observed(posterior: Posterior, problem: int, users_units: bool) -> Tensor:
+def _observed(posterior: ExactPosterior, problem: int, users_units: bool) -> Tensor:
     """The training inputs as the model would take them."""
     rows, space = posterior.rows, posterior.prior.space
-    x, arm = (part[problem, posterior.factor.counted[problem]] for part in (rows.x, rows.arm))
+    x, arm = (part[problem, posterior.factor.counted[problem]] for part in (rows.inputs, rows.arm))
     action, context = x.tensor_split([space.encoding.features], -1)
     action = space.decode(Actions(action, arm)) if users_units else action
     return torch.cat([action, context], -1) if posterior.context is None else action

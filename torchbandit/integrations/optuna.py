@@ -11,6 +11,7 @@ from optuna.samplers import BaseSampler, RandomSampler
 from optuna.study import Study, StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
+from torchbandit.designs import Design, Given
 from torchbandit.gp.model import GP
 from torchbandit.live.bandit import Bandit
 from torchbandit.policies.base import Policy
@@ -33,6 +34,7 @@ class Sampler(BaseSampler):
         seed: By default a different one each time.
         policy: As in `Bandit`.
         model: As in `Bandit`. It sees the parameters in the order of their names.
+        design: As in `Bandit`. To start from given points, use `study.enqueue_trial`.
         repeats: As in `minimize`.
         independent_sampler: For the first trial and for conditional parameters; random by default.
         warn_independent_sampling: Whether to log each parameter that falls back on it, once.
@@ -44,11 +46,15 @@ class Sampler(BaseSampler):
         seed: int | None = None,
         policy: Policy | None = None,
         model: GP | None = None,
+        design: Design | None = None,
         repeats: bool = False,
         independent_sampler: BaseSampler | None = None,
         warn_independent_sampling: bool = True,
     ) -> None:
         self._seed, self._policy, self._model, self._repeats = seed, policy, model, repeats
+        if isinstance(design, Given):
+            raise ValueError("to start an Optuna study from given points, use study.enqueue_trial")
+        self._design = design
         self._independent = independent_sampler or RandomSampler(seed=seed)
         self._warns = warn_independent_sampling
         self._memory = _Memory()
@@ -112,6 +118,7 @@ class Sampler(BaseSampler):
             seed=secrets.randbits(63) if self._seed is None else self._seed,
             minimize=study.direction == StudyDirection.MINIMIZE,
             repeats=self._repeats or bool(self._model and self._model.forgetting),
+            design=self._design,
         )
 
 

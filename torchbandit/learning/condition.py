@@ -2,27 +2,29 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.data import Data
-from torchbandit.engine import Engine, choose_device, is_reward
-from torchbandit.gp.belief import check_size
-from torchbandit.gp.draws import Path
-from torchbandit.gp.fit import log_jacobian, log_marginal_likelihood
+from torchbandit.data import Data, is_reward
+from torchbandit.devices import choose_device
+from torchbandit.engine import Engine
 from torchbandit.gp.model import GP
-from torchbandit.gp.posterior import Posterior, Prediction
+from torchbandit.gp.optimise import log_jacobian, log_marginal_likelihood
+from torchbandit.gp.posterior import ExactPosterior
+from torchbandit.gp.process import Prior
+from torchbandit.gp.state import GPState, check_size
 from torchbandit.learning.hyperparameters import values_of, vector_of
 from torchbandit.live.shapes import Shapes
 from torchbandit.policies.base import Policy
 from torchbandit.policies.random import Random
+from torchbandit.protocols import Prediction
 from torchbandit.score import Points
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Domain
-from torchbandit.streams import Stream
+from torchbandit.streams import Batch, Stream
 from torchbandit.tensors import as_count, as_double, needs_gradient, own_mode
 
 
@@ -33,8 +35,9 @@ class Conditioned:
     A `context` is `[c]` or `[B, c]`. Results are for the round after the last observation.
     """
 
-    posterior: Posterior
+    posterior: ExactPosterior
     _shapes: Shapes
+    _data: Data
 
     def predict(self, x: Any, *, context: Any = None) -> Prediction:
         """The mean and standard deviation of the noiseless reward, as `Bandit.predict` gives."""
@@ -45,7 +48,7 @@ class Conditioned:
     def path(self, x: Any, *, seed: int = 0, context: Any = None) -> Float[Tensor, "*B m"]:
         """One function drawn from the posterior, the same for the same seed, in reward units."""
         posterior = self._at(context)
-        values = Path(posterior, self._stream(seed))(self._encoded(x))
+        values = posterior.sample_path(self._stream(seed))(self._encoded(x))
         return self._shapes.for_user(posterior.in_reward_units(Prediction(values, values)).mean)
 
     def score(
@@ -54,7 +57,16 @@ class Conditioned:
         """What `policy` would maximise in round `t`, in the model's units."""
         posterior = self._at(context)
         t = posterior.now if t is None else as_count(t, "t")
-        round = Round(t, posterior.prior.space, self._stream(seed), posterior)
+        batch = Batch(range(self._shapes.size), self._shapes.size)
+        round = Round(
+            t,
+            posterior.prior.space,
+            self._stream(seed),
+            posterior,
+            batch,
+            history=self._data,
+            context=posterior.context,
+        )
         return self._shapes.for_user(policy.score(posterior, round)(self._encoded(x)))
 
     def log_marginal_likelihood(self) -> Float[Tensor, "*B"]:
@@ -75,7 +87,7 @@ class Conditioned:
             values["warped"] = hyper.warped[:, 0]
         return {name: self._shapes.for_user(value).clone() for name, value in values.items()}
 
-    def _at(self, context: Any) -> Posterior:
+    def _at(self, context: Any) -> ExactPosterior:
         contexts = None if context is None else self._shapes.context(context)[:, 0]
         given = 0 if contexts is None else contexts.shape[-1]
         if given != (expected := self.posterior.prior.contexts):
@@ -127,7 +139,7 @@ def condition(
     shapes = Shapes(problems, choose_device(device or values.device, problems or 1))
     contexts = None if context is None else shapes.context(context, n)
     with own_mode():
-        engine = Engine(
+        engine = Engine.of(
             space,
             Random(),
             model,
@@ -144,8 +156,9 @@ def condition(
             f"but has {list(values.shape)}"
         )
     values = values.to(shapes.device).reshape(-1, n)
-    rows = engine.rewarded(engine.rows(actions, contexts), values)
-    engine.observe(rows)
+    state = engine.initial()
+    rows = engine.rewarded(engine.rows(state, actions, contexts, unasked=True), values)
+    state, usable = engine.observe(state, rows), rows.keeping(is_reward(values))
 
     if model.learn and hyperparameters is None:
         if needs_gradient(rows.table):
@@ -154,16 +167,16 @@ def condition(
                 "fixed with condition(..., hyperparameters=fitted.hyperparameters)"
             )
         with own_mode():
-            posterior = engine.posterior()
+            posterior = cast(ExactPosterior, engine.posterior(state))
     else:
-        posterior = _given(engine, rows.keeping(is_reward(values)), dict(hyperparameters or {}))
+        posterior = _given(cast(GPState, engine.start).prior, usable, dict(hyperparameters or {}))
     # `at` would drop the round of a model that does not forget, and scores need it.
     parts = posterior.prior, posterior.hyper, posterior.rows, posterior.factor, posterior.solution
-    return Conditioned(Posterior(*parts, now=n + 1), shapes)
+    return Conditioned(ExactPosterior(*parts, now=n + 1), shapes, usable)
 
 
-def _given(engine: Engine, rows: Data, given: dict[str, Any]) -> Posterior:
-    prior = engine.prior
+def _given(prior: Prior, rows: Data, given: dict[str, Any]) -> ExactPosterior:
+    rows = prior.with_stated_noise(rows)
     # Merging would give all the gradient by a repeated input to one of its copies.
     if prior.arms is not None and not prior.contexts:
         rows = rows.merged()
@@ -172,8 +185,11 @@ def _given(engine: Engine, rows: Data, given: dict[str, Any]) -> Posterior:
     warped = as_double(
         given.pop("warped", False) if prior.learns else False, "warped", prior.device
     )
-    frame = prior.frame_for(rows) if prior.contexts else start.frame
+    input_map = prior.input_map_for(rows) if prior.contexts else start.input_map
     hyper = prior.bind(
-        vector_of(prior, given), frame, warped.bool().expand(prior.problems)[:, None]
+        vector_of(prior, given),
+        input_map,
+        warped.bool().expand(prior.problems)[:, None],
+        start.step,
     )
-    return Posterior.of(prior, hyper, rows)
+    return ExactPosterior.of(prior, hyper, rows)

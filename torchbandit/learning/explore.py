@@ -1,18 +1,19 @@
 """Trains how a policy explores, by gradient descent on its regret."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.engine import choose_device
+from torchbandit.devices import choose_device
 from torchbandit.envs.base import Env
 from torchbandit.gp.model import GP
-from torchbandit.gp.posterior import Posterior
 from torchbandit.ops.first_order import first_order
 from torchbandit.policies.base import Policy
+from torchbandit.protocols import Posterior
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Actions
 from torchbandit.study.rollout import Rollout
@@ -47,17 +48,19 @@ class AlphaSchedule(torch.nn.Module):
 class _Softmax(Policy):
     """Plays a candidate with probability ∝ exp(score / temperature), and notes its logarithm."""
 
-    policy: Policy
+    # Functions, since a run copies its policy, and gradients must reach the user's own.
+    scoring: Callable[[Posterior, Round], Callable[[Tensor], Tensor]]
+    note: Callable[[int, Float[Tensor, " B"]], None]
     temperature: float
     candidates: int
     replica: int
     differentiable: bool
-    log_chances: dict[int, Float[Tensor, " B"]] = field(default_factory=dict)
+    needs_history: bool = True
 
     def choose(self, posterior: Posterior, round: Round) -> Actions:
         candidates = round.candidates(self.candidates)
         with torch.set_grad_enabled(self.differentiable):
-            scores = self.policy.score(posterior, round)(candidates.x)
+            scores = self.scoring(posterior, round)(candidates.x)
             scores = first_order(
                 scores, "the estimate of the gradient has no derivative of its own"
             )
@@ -65,11 +68,15 @@ class _Softmax(Policy):
             cumulative = logarithms.detach().exp().cumsum(1)
             lot = round.stream.child("softmax", self.replica).uniform(1) * cumulative[:, -1:]
             chosen = torch.searchsorted(cumulative, lot).clamp_max(scores.shape[1] - 1)
-            self.log_chances[round.t] = logarithms.gather(1, chosen).squeeze(1)
+            self.note(round.t, logarithms.gather(1, chosen).squeeze(1))
         index = torch.arange(len(chosen), device=chosen.device), chosen.squeeze(1)
         return Actions(
             candidates.x[index], None if candidates.arm is None else candidates.arm[index]
         )
+
+
+def _noting(log_chances: dict[int, Tensor]) -> Callable[[int, Tensor], None]:
+    return lambda t, log_chance: log_chances.update({t: log_chance})
 
 
 def expected_regret(
@@ -102,9 +109,11 @@ def expected_regret(
         raise ValueError(f"temperature must be positive and finite, not {temperature}")
     batch, place = range(as_count(problems, "problems")), choose_device(device, problems)
     rounds, candidates = as_count(rounds, "rounds"), as_count(candidates, "candidates")
+    log_chances: list[dict[int, Tensor]] = [{}, {}]
+    options, differentiable = (temperature, candidates), torch.is_grad_enabled()
     replicas = [
-        _Softmax(policy, temperature, candidates, replica, torch.is_grad_enabled())
-        for replica in (0, 1)
+        _Softmax(lambda *seen: policy.score(*seen), _noting(own), *options, replica, differentiable)
+        for replica, own in enumerate(log_chances)
     ]
     with own_mode():
         rollouts = [
@@ -117,12 +126,12 @@ def expected_regret(
         raise ValueError(
             "the regret is not finite: the environment needs an optimum, and no failures"
         )
-    if not replicas[0].log_chances:
+    if not log_chances[0]:
         raise ValueError(f"all {rounds} rounds went to the initial design: the policy needs more")
     to_come = regret.flip(1).cumsum(1).flip(1)
     advantage = to_come - to_come.flip(0)
     surrogate = regret.new_zeros(())
-    for replica in replicas:
-        for t, log_chance in replica.log_chances.items():
-            surrogate = surrogate + (advantage[replica.replica, t - 1] * log_chance).mean() / 2
+    for replica, own in enumerate(log_chances):
+        for t, log_chance in own.items():
+            surrogate = surrogate + (advantage[replica, t - 1] * log_chance).mean() / 2
     return to_come[:, 0].mean() + (surrogate - surrogate.detach())

@@ -1,6 +1,5 @@
 """Hyperparameters by name, after their constraints, to and from the engine's raw vector."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,8 +7,9 @@ import torch
 from gpytorch.constraints import Interval
 from torch import Tensor
 
+from torchbandit.gp.modules import constraint_of
 from torchbandit.gp.parameters import Vector
-from torchbandit.gp.prior import Prior
+from torchbandit.gp.process import Prior
 from torchbandit.tensors import as_double
 
 
@@ -20,9 +20,7 @@ class _Entry(NamedTuple):
 
 
 def _entry(root: torch.nn.Module, path: str) -> _Entry:
-    owner, _, name = path.rpartition(".")
-    module = root.get_submodule(owner)
-    return _Entry(path, getattr(module, name), getattr(module, f"{name}_constraint", None))
+    return _Entry(path, root.get_parameter(path), constraint_of(root, path))
 
 
 def _constrained(entry: _Entry, raw: Tensor) -> Tensor:
@@ -30,24 +28,17 @@ def _constrained(entry: _Entry, raw: Tensor) -> Tensor:
 
 
 def _entries(prior: Prior) -> dict[str, _Entry]:
-    """A name is GPyTorch's last word without `raw_`, or its whole path where words clash."""
-    paths = [path for path, _ in prior.modules.named_parameters()]
-    if prior.trend is not None:
-        # Each posterior solves for these exactly.
-        paths = [path for path in paths if not path.startswith("mean_module.")]
-    names = [path.replace(".raw_", ".") for path in paths]
-    words = Counter(name.rpartition(".")[2] for name in names)
-    names = [word if words[word := name.rpartition(".")[2]] == 1 else name for name in names]
-    return {name: _entry(prior.modules, path) for name, path in zip(names, paths, strict=True)}
+    """Without those of a trend, which each posterior solves for exactly."""
+    return {
+        name: _entry(prior.modules, path)
+        for name, path in prior.parameters.paths.items()
+        if prior.trend is None or not path.startswith("mean_module.")
+    }
 
 
 def values_of(prior: Prior, vector: Vector) -> dict[str, Tensor]:
-    """Each has a leading axis of problems, and no other axis of length one."""
-    raws = prior.parameters.named(vector)
-    return {
-        name: _constrained(entry, raws[entry.path]).reshape(len(vector), *entry.raw.squeeze().shape)
-        for name, entry in _entries(prior).items()
-    }
+    values = prior.parameters.values(vector)
+    return {name: values[name] for name in _entries(prior)}
 
 
 def vector_of(prior: Prior, given: Mapping[str, Any]) -> Vector:

@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.nn.utils import skip_init
 
-from torchbandit.engine import is_reward
+from torchbandit.data import is_reward
 from torchbandit.gp.model import GP
 from torchbandit.learning.condition import condition
 from torchbandit.learning.deep_kernel import DeepMean
@@ -69,7 +69,7 @@ def learn_prior(
 
         with torch.no_grad():
             seen = conditioned(GP(learn=False)).posterior
-            inputs = seen.hyper.frame(seen.rows.x)[seen.rows.present].to(CPU)
+            inputs = seen.hyper.input_map(seen.rows.inputs)[seen.rows.present].to(CPU)
         kernel = _default_kernel(inputs, size) if kernel is None else deepcopy(kernel)
         mean = _default_mean(inputs, level, size) if mean is None else deepcopy(mean)
         model = GP(kernel, mean, learn=False)

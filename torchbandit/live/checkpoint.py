@@ -23,7 +23,12 @@ def resumed(fresh: Bandit, checkpoint: FilePath) -> Iterator[Bandit]:
         bandit = fresh
         if path.exists():
             bandit = Bandit.load(
-                path, space=fresh.space, policy=fresh.policy, model=fresh.gp, device=fresh.device
+                path,
+                space=fresh.space,
+                policy=fresh.policy,
+                model=fresh.gp,
+                design=fresh.design,
+                device=fresh.device,
             )
             for name in ("minimize", "seed", "problems"):
                 if getattr(bandit, name) != getattr(fresh, name):

@@ -2,12 +2,13 @@
 
 import zlib
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+import torch
+from jaxtyping import Bool, Float
 
-from torchbandit.engine import is_reward
+from torchbandit.data import Data, is_reward
 from torchbandit.live.trial import Trial
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Domain
@@ -16,11 +17,11 @@ from torchbandit.tensors import as_scalar
 if TYPE_CHECKING:
     import pandas as pd
 
-STATE, REWARD, NOISE, ARM, POINT = range(5)
-_STORED = {"state": STATE, "reward": REWARD, "noise": NOISE, "arm": ARM}
+STATUS, REWARD, NOISE, ARM, POINT = range(5)
+_STORED = {"state": STATUS, "reward": REWARD, "noise": NOISE, "arm": ARM}
 
 
-class State(IntEnum):
+class Status(IntEnum):
     """Files hold these numbers."""
 
     PENDING = 0
@@ -29,35 +30,62 @@ class State(IntEnum):
     CANCELLED = 3
 
 
-_OPENED = np.array([State.PENDING, np.nan, np.nan, np.nan])
+_OPENED = np.array([Status.PENDING, np.nan, np.nan, np.nan])
+CANCELLED = np.array([[Status.CANCELLED, np.nan, np.nan]])
 
 
-class Ledger:
+def outcomes_of(
+    rewards: Float[np.ndarray, "*shape"], noise: np.ndarray | None
+) -> Float[np.ndarray, "*shape 3"]:
+    """The first columns of trials that were told these."""
+    outcomes = np.empty((*rewards.shape, ARM))
+    outcomes[..., STATUS] = Status.FAILED.value - is_reward(rewards)
+    outcomes[..., REWARD], outcomes[..., NOISE] = rewards, np.nan if noise is None else noise
+    return outcomes
+
+
+class Pending(NamedTuple):
+    """A trial as the engine sees it, and the problems that still wait for its reward."""
+
+    rows: Data
+    waiting: Bool[np.ndarray, " B"]
+
+
+class Ledger(NamedTuple):
     """A `[trials, B, columns]` table on the host; a trial's id is its place in it.
 
-    The columns are the state, the reward, its known noise variance, the arm (each NaN where there
+    The columns are the status, the reward, its known noise variance, the arm (each NaN where there
     is none), then the action and its context.
+
+    A ledger never changes. The next one shares its buffer, but writes only where this one does not
+    read: past `size`, and in the trials that are `pending`.
     """
 
-    def __init__(self, table: Float[np.ndarray, "trials B columns"]) -> None:
-        self._buffer = table
-        self.size = len(table)
-        self.messages: dict[int, str] = {}
+    buffer: Float[np.ndarray, "capacity B columns"]
+    size: int
+    pending: dict[int, Pending]
+    messages: dict[int, str]
+
+    @staticmethod
+    def empty(problems: int, columns: int) -> "Ledger":
+        return Ledger(np.empty((0, problems, columns)), 0, {}, {})
 
     @property
     def table(self) -> Float[np.ndarray, "trials B columns"]:
-        return self._buffer[: self.size]
+        table = self.buffer[: self.size].copy() if self.pending else self.buffer[: self.size]
+        for number, (_, waiting) in self.pending.items():
+            table[number, waiting, :ARM] = _OPENED[:ARM]
+        return table
 
     @property
-    def pending(self) -> list[int]:
-        """The trials that some problem still waits for."""
-        return np.flatnonzero((self.table[..., STATE] == State.PENDING).any(1)).tolist()
+    def pending_rows(self) -> list[Data]:
+        return [trial.rows for trial in self.pending.values()]
 
     def most_distinct(self, space: Domain) -> int:
         """How many different actions the problem with the most of them has played or pending."""
         action = [ARM] if isinstance(space, Arms) else slice(POINT, POINT + space.dimension)
         return max(
-            len(np.unique(own[own[:, STATE] != State.CANCELLED][:, action], axis=0))
+            len(np.unique(own[own[:, STATUS] != Status.CANCELLED][:, action], axis=0))
             for own in self.table.swapaxes(0, 1)
         )
 
@@ -68,47 +96,61 @@ class Ledger:
         return arrays | {"x": table[..., POINT:end].copy(), "context": table[..., end:].copy()}
 
     @staticmethod
-    def from_arrays(arrays: dict[str, np.ndarray]) -> "Ledger":
+    def from_arrays(arrays: dict[str, np.ndarray], messages: dict[int, str]) -> "Ledger":
+        """Without `pending`, which only an engine can fill in."""
         columns = [arrays[name][..., None] for name in _STORED]
-        return Ledger(np.concatenate([*columns, arrays["x"], arrays["context"]], -1))
+        table = np.concatenate([*columns, arrays["x"], arrays["context"]], -1)
+        return Ledger(table, len(table), {}, messages)
 
-    def open(self, points: Float[np.ndarray, "B n columns"], arm: np.ndarray | None) -> int:
-        """Add n pending trials, and return the first one's id."""
-        first, self.size = self.size, self.size + points.shape[1]
-        if self.size > len(self._buffer):
-            grown = np.empty((self.size + self.size // 2, *self._buffer.shape[1:]))
-            grown[:first] = self._buffer[:first]
-            self._buffer = grown
-        rows = self._buffer[first : self.size]
+    def begun(
+        self, points: Float[np.ndarray, "B 1 columns"], arm: np.ndarray | None, rows: Data
+    ) -> "Ledger":
+        """With one more trial, which is pending."""
+        pending = self.pending | {self.size: Pending(rows, np.ones(len(points), dtype=bool))}
+        return Ledger(self._extended(points, arm), self.size + 1, pending, self.messages)
+
+    def observed(
+        self,
+        points: Float[np.ndarray, "B n columns"],
+        arm: np.ndarray | None,
+        outcomes: Float[np.ndarray, "B n 3"],
+    ) -> "Ledger":
+        """With n more trials, which are finished."""
+        buffer, size = self._extended(points, arm), self.size + points.shape[1]
+        buffer[self.size : size, :, :ARM] = outcomes.swapaxes(0, 1)
+        return self._replace(buffer=buffer, size=size)
+
+    def settled(
+        self, number: int, where: Bool[np.ndarray, " B"] | None, outcomes: Float[np.ndarray, "#B 3"]
+    ) -> "Ledger":
+        """With a trial told or cancelled in the problems `where` says, by default all."""
+        pending = self.pending.copy()
+        rows, waiting = pending[number]
+        if where is None:
+            self.buffer[number, :, :ARM] = outcomes
+        else:
+            np.copyto(self.buffer[number, :, :ARM], outcomes, where=where[:, None])
+        if where is None or not (left := waiting & ~where).any():
+            del pending[number]
+        else:
+            keep = torch.from_numpy(left).to(rows.table.device).unsqueeze(1)
+            pending[number] = Pending(rows.keeping(keep), left)
+        return self._replace(pending=pending)
+
+    def _extended(self, points: np.ndarray, arm: np.ndarray | None) -> np.ndarray:
+        buffer, size = self.buffer, self.size + points.shape[1]
+        if size > len(buffer):
+            buffer = np.empty((size + size // 2, *buffer.shape[1:]))
+            buffer[: self.size] = self.buffer[: self.size]
+        rows = buffer[self.size : size]
         rows[..., :POINT] = _OPENED
         rows[..., POINT:] = points.swapaxes(0, 1)
         if arm is not None:
             rows[..., ARM] = arm.T
-        return first
-
-    def close(
-        self,
-        first: int,
-        rewards: Float[np.ndarray, "B n"],
-        noise: Float[np.ndarray, "B n"] | None,
-        problems: np.ndarray | slice,
-    ) -> bool:
-        """Give these problems' rewards to n trials from `first`. True if none is a failure."""
-        rows = self._buffer[first : first + rewards.shape[1]]
-        rows[:, problems, REWARD] = values = rewards[problems].T
-        if noise is not None:
-            rows[:, problems, NOISE] = noise[problems].T
-        usable = is_reward(values)
-        complete = np.count_nonzero(usable) == usable.size
-        states = State.DONE.value if complete else np.where(usable, State.DONE, State.FAILED)
-        rows[:, problems, STATE] = states
-        return bool(complete)
-
-    def reopen(self, number: int, problems: np.ndarray | slice) -> None:
-        self._buffer[number, problems, :ARM] = _OPENED[:ARM]
+        return buffer
 
     def stamp(self, number: int) -> int:
-        return zlib.crc32(self._buffer[number, :, POINT:].tobytes())
+        return zlib.crc32(self.buffer[number, :, POINT:].tobytes())
 
     def number_of(self, trial: Any) -> int:
         """The place of a trial, or of its id, which may come out of an array or a tensor."""
@@ -124,18 +166,20 @@ class Ledger:
             )
         return number
 
-    def require_pending(self, number: int, problems: np.ndarray | slice, batched: bool) -> None:
-        states = self._buffer[number, :, STATE]
-        if np.count_nonzero(settled := states[problems]):  # PENDING is 0.
-            problem = np.arange(len(states))[problems][settled.nonzero()[0][0]]
+    def require_pending(self, number: int, where: np.ndarray | None, batched: bool) -> None:
+        trial = self.pending.get(number)
+        settled = np.ones(self.buffer.shape[1], dtype=bool) if trial is None else ~trial.waiting
+        for problem in (settled if where is None else settled & where).nonzero()[0][:1]:
             place = f" in problem {problem}" if batched else ""
-            state = State(int(states[problem])).name.lower()
-            raise ValueError(f"trial {number} is not pending{place}: it is already {state}")
+            status = Status(int(self.buffer[number, problem, STATUS])).name.lower()
+            raise ValueError(f"trial {number} is not pending{place}: it is already {status}")
+        if trial is None:
+            raise ValueError(f"trial {number} is no longer pending in any problem")
 
     def to_frame(self, space: Domain, batched: bool) -> "pd.DataFrame":
         import pandas as pd
 
-        trials, problems, width = self.table.shape
+        trials, (_, problems, width) = self.size, self.buffer.shape
         table = self.table.swapaxes(0, 1).reshape(-1, width)
         own: dict[str, Any] = {"problem": np.arange(problems).repeat(trials)} if batched else {}
         own["trial"] = np.tile(np.arange(trials), problems)
@@ -149,8 +193,8 @@ class Ledger:
         outcome["reward"] = table[:, REWARD]
         if not np.isnan(table[:, NOISE]).all():
             outcome["noise"] = table[:, NOISE]
-        names = np.array([state.name.lower() for state in State])
-        outcome["state"] = names[table[:, STATE].astype(np.int64)]
+        names = np.array([state.name.lower() for state in Status])
+        outcome["state"] = names[table[:, STATUS].astype(np.int64)]
         if self.messages:
             messages = np.full(trials, None)
             messages[list(self.messages)] = list(self.messages.values())

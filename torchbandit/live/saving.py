@@ -15,7 +15,7 @@ from torchbandit.descriptions import Arrays, NotStoredError, build, build_space,
 from torchbandit.files import FilePath, located, write_atomically
 from torchbandit.spaces.base import Domain
 
-FORMAT, VERSION = "torchbandit.Bandit", 1
+FORMAT, VERSION = "torchbandit.Bandit", 2
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Snapshot:
         return Snapshot(json.loads(metadata["settings"]), **groups)
 
     def parts(self, **supplied: Any) -> dict[str, Any]:
-        """The `space`, `policy` and `model`: each as supplied or, if that is None, as stored."""
+        """The `space`, `policy`, `model` and `design`: as supplied or, for None, as stored."""
         space: Domain | None = supplied["space"]
         if space is not None and not is_space(space, self.settings["space"], self.space):
             raise ValueError(
@@ -68,10 +68,11 @@ class Snapshot:
             "space": partial(build_space, arrays=self.space),
             "policy": build,
             "model": build,
+            "design": build,
         }
         for name in (name for name in builders if supplied[name] is None):
             try:
-                supplied[name] = builders[name](self.settings[name])
+                supplied[name] = builders[name](self.settings.get(name))
             except NotStoredError as error:
                 raise ValueError(
                     f"the saved bandit's {name} needs {error!s:.200}, and a file holds no code: "

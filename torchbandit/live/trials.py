@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from torchbandit.engine import is_reward
+from torchbandit.data import is_reward
 from torchbandit.executors import as_executor, count_workers
 from torchbandit.files import FilePath
 from torchbandit.live.bandit import Bandit
-from torchbandit.live.ledger import REWARD, STATE, State
+from torchbandit.live.ledger import REWARD, STATUS, Status
 from torchbandit.live.trial import Trial
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.mixed import Space
@@ -75,12 +75,12 @@ class Trials:
 
     @property
     def told(self) -> int:
-        counts = np.bincount(self.table[:, STATE].astype(np.intp), minlength=len(State)).tolist()
-        return counts[State.DONE] + counts[State.FAILED]
+        counts = np.bincount(self.table[:, STATUS].astype(np.intp), minlength=len(Status)).tolist()
+        return counts[Status.DONE] + counts[Status.FAILED]
 
     @property
     def leader(self) -> int | None:
-        done = np.flatnonzero(self.table[:, STATE] == State.DONE.value)
+        done = np.flatnonzero(self.table[:, STATUS] == Status.DONE.value)
         values = self.table[done, REWARD] * (1 if self.bandit.minimize else -1)
         return int(done[values.argmin()]) if len(done) else None
 
@@ -129,7 +129,7 @@ class Trials:
             ):
                 # No fault of this action's, so it stays pending and a resumed run tries it again.
                 fatal = error
-            elif trial.id in self.bandit._tracker.pending:
+            elif trial.id in self.bandit._ledger.pending:
                 self._tell(trial, np.nan if error else future.result(), error)
                 if rounds is not None and self._is_hopeless(rounds):
                     fatal = self._give_up(error)
@@ -166,8 +166,7 @@ class Trials:
         assert self.streak is not None
         streak, self.streak = self.streak, None
         cause = error or f"the objective returned {self.table[streak[-1], REWARD]}"
-        with self.bandit._tracker.all_or_nothing():
-            self.bandit._tracker.withdraw(streak)
+        self.bandit._withdraw(streak)
         failure = RuntimeError(
             f"all {len(streak)} trials so far have failed, the last with: {cause}"
         )
@@ -177,7 +176,7 @@ class Trials:
     def _show(self, bar: tqdm) -> None:
         if bar.disable:
             return
-        leader, failed = self.leader, np.count_nonzero(self.table[:, STATE] == State.FAILED.value)
+        leader, failed = self.leader, np.count_nonzero(self.table[:, STATUS] == Status.FAILED.value)
         notes = [] if leader is None else [f"best {self.table[leader, REWARD]:.6g}"]
         bar.set_postfix_str(", ".join(notes + [f"{failed} failed"] * bool(failed)), refresh=False)
         bar.update(self.told - bar.n)

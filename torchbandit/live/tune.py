@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from tqdm import tqdm
 
+from torchbandit.designs import Design
 from torchbandit.files import FilePath
 from torchbandit.gp.model import GP
 from torchbandit.live.bandit import Bandit
@@ -51,6 +52,7 @@ def minimize(
     *,
     policy: Policy | None = None,
     model: GP | None = None,
+    design: Design | None = None,
     repeats: bool = False,
     executor: Any = None,
     workers: int | None = None,
@@ -65,6 +67,7 @@ def minimize(
             keywords for a `Space` or for arms from a DataFrame, and otherwise an arm's name or
             number.
         rounds: How many trials in all, those that fail and those in the checkpoint included.
+        design: The first points, such as `tb.designs.Given(settings)` to start from your own.
         repeats: By default no action is run twice until every one has been run. With a very noisy
             loss on few actions, true lets the policy repeat the promising ones sooner.
         executor: A `concurrent.futures.Executor` or a Dask client, to run trials in parallel.
@@ -72,7 +75,7 @@ def minimize(
         checkpoint: A file that is saved after each trial. If it exists, the run resumes from it.
         progress: Whether to show a bar with the best value so far.
     """
-    bandit = _fresh(space, policy, model, device, seed, True, repeats)
+    bandit = _fresh(space, policy, model, design, device, seed, True, repeats)
     return _optimise(loss, bandit, rounds, executor, workers, checkpoint, progress)
 
 
@@ -84,6 +87,7 @@ def maximize(
     *,
     policy: Policy | None = None,
     model: GP | None = None,
+    design: Design | None = None,
     repeats: bool = False,
     executor: Any = None,
     workers: int | None = None,
@@ -92,7 +96,7 @@ def maximize(
     device: str | torch.device | None = None,
 ) -> Result:
     """Search for the highest `reward`, as `minimize` does for the lowest loss."""
-    bandit = _fresh(space, policy, model, device, seed, False, repeats)
+    bandit = _fresh(space, policy, model, design, device, seed, False, repeats)
     return _optimise(reward, bandit, rounds, executor, workers, checkpoint, progress)
 
 
@@ -100,6 +104,7 @@ def _fresh(
     space: Domain,
     policy: Policy | None,
     model: GP | None,
+    design: Design | None,
     device: str | torch.device | None,
     seed: int,
     minimize: bool,
@@ -107,7 +112,7 @@ def _fresh(
 ) -> Bandit:
     # An action whose reward has drifted is not the same action again.
     repeats = repeats or bool(getattr(model, "forgetting", None))
-    return Bandit(space, policy, model, None, device, seed, minimize, repeats)
+    return Bandit(space, policy, model, None, device, seed, minimize, repeats, design=design)
 
 
 def _optimise(
@@ -134,7 +139,7 @@ def _optimise(
                 bar.write(f"Interrupted, with {run.told} of {rounds} trials kept.", sys.stderr)
     if (leader := run.leader) is None:
         raise RuntimeError(f"all {run.told} trials in the checkpoint failed; raise rounds to go on")
-    best = bandit._trial(leader)
+    best = bandit._trial(bandit._ledger, leader)
     return Result(
         x=best.x,
         arm=best.arm,

@@ -79,7 +79,8 @@ def ascend_bound(
         weight = own[0].unsqueeze(-1) if isinstance(alpha, Tensor) else alpha
         offset, scale, *rest = own[isinstance(alpha, Tensor) :]
         # Even without gradients, autograd's bookkeeping costs a tenth of each small operation.
-        with torch.inference_mode():
+        # The public class runs Python, where Ctrl-C could leave the mode on.
+        with torch._C._InferenceMode(True):
             by_moves = Expansion(torch.addcmul(offset, x, scale), scale * step_scale, *rest)
             bound = _Evaluator(by_moves, profile, weight, x).bound
             reached, values = ascend(bound, x, region._replace(step_scale=step_scale), steps)

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from torchbandit.live.bandit import Bandit
-from torchbandit.live.ledger import REWARD, STATE, State
+from torchbandit.live.ledger import REWARD, STATUS, Status
 from torchbandit.live.tune import Result
 from torchbandit.plot import style
 from torchbandit.plot.sides import Side
@@ -18,10 +18,10 @@ from torchbandit.streams import Stream
 
 LINE_POINTS, SURFACE_POINTS, RELEVANCE_POINTS = 256, 64, 512
 MOST_SLICES = 24
-MARKERS: dict[State, dict[str, Any]] = {
-    State.DONE: {"label": "observed", "marker": "o", "c": style.BLACK, "edgecolors": "white"},
-    State.FAILED: {"label": "failed", "marker": "X", "c": style.VERMILION, "edgecolors": "white"},
-    State.PENDING: {"label": "pending", "marker": "^", "c": style.ORANGE, "edgecolors": "white"},
+MARKERS: dict[Status, dict[str, Any]] = {
+    Status.DONE: {"label": "observed", "marker": "o", "c": style.BLACK, "edgecolors": "white"},
+    Status.FAILED: {"label": "failed", "marker": "X", "c": style.VERMILION, "edgecolors": "white"},
+    Status.PENDING: {"label": "pending", "marker": "^", "c": style.ORANGE, "edgecolors": "white"},
 }
 # For each direction, the height and the marker of a reward that is too bad to draw.
 OFF_SCALE = {
@@ -76,15 +76,15 @@ def progress(bandit: Bandit | Result, problem: int = 0, *, ax: Axes | None = Non
     view = View(bandit, problem)
     axes = ax or _panels(1, 1, 6.4, 3.8)[0]
     trials, sign = np.arange(len(view.table)), view.sign
-    done = view.table[:, STATE] == State.DONE
+    done = view.table[:, STATUS] == Status.DONE
     gains, edge = sign * view.table[done, REWARD], min(sign * end for end in view.scale())
     shown, (worst_side, far) = gains >= edge, OFF_SCALE[sign]
-    axes.scatter(trials[done][shown], sign * gains[shown], s=28, **MARKERS[State.DONE])
+    axes.scatter(trials[done][shown], sign * gains[shown], s=28, **MARKERS[Status.DONE])
     leading = np.maximum.accumulate(gains)
     leading = np.where(leading >= edge, sign * leading, np.nan)
     axes.step(trials[done], leading, where="post", color=style.BLUE, label="best so far")
     _rug(axes, trials[done][~shown], worst_side, far)
-    _rug(axes, trials[view.table[:, STATE] == State.FAILED], worst_side, MARKERS[State.FAILED])
+    _rug(axes, trials[view.table[:, STATUS] == Status.FAILED], worst_side, MARKERS[Status.FAILED])
     axes.set(xlabel="trial", ylabel=view.quantity)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     style.tidy(axes)
@@ -130,12 +130,12 @@ def _curve(view: View) -> np.ndarray:
     heights = [2] if score is None else [2, 1]
     panels = _panels(len(heights), 1, 6.8, 4.6 / len(heights), sharex=True, height_ratios=heights)
     _band(panels[0], side, places, view.band(x))
-    played, rewards = view.trials(State.DONE)
+    played, rewards = view.trials(Status.DONE)
     shown = rewards == rewards.clip(*view.scale())
     where = side.place_of(played)
-    panels[0].scatter(where[shown], rewards[shown], s=28, zorder=3, **MARKERS[State.DONE])
+    panels[0].scatter(where[shown], rewards[shown], s=28, zorder=3, **MARKERS[Status.DONE])
     _rug(panels[0], where[~shown], *OFF_SCALE[view.sign])
-    for state in (State.FAILED, State.PENDING):
+    for state in (Status.FAILED, Status.PENDING):
         _rug(panels[0], side.place_of(view.trials(state)[0]), 0.03, MARKERS[state])
     panels[0].set_ylabel(view.quantity)
     _limit(panels[0], view)

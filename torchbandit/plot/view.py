@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchbandit.engine import DESIGN_SIZE
-from torchbandit.gp.posterior import Prediction
+from torchbandit.designs import DEFAULT_SIZE
 from torchbandit.live.bandit import Bandit
-from torchbandit.live.ledger import POINT, REWARD, STATE, State
+from torchbandit.live.ledger import POINT, REWARD, STATUS, Status
 from torchbandit.live.tune import Result
 from torchbandit.plot.sides import sides_of
+from torchbandit.protocols import Prediction
 
 
 class View:
@@ -28,8 +28,8 @@ class View:
         self.sign = -1 if self.bandit.minimize else 1
         self.sides, self.origin = sides_of(self.bandit.space)
 
-    def trials(self, state: State) -> tuple[np.ndarray, np.ndarray]:
-        rows = self.table[self.table[:, STATE] == state]
+    def trials(self, state: Status) -> tuple[np.ndarray, np.ndarray]:
+        rows = self.table[self.table[:, STATUS] == state]
         return rows[:, POINT : POINT + self.bandit.space.dimension], rows[:, REWARD]
 
     def best(self) -> np.ndarray:
@@ -43,23 +43,24 @@ class View:
     def band(self, x: np.ndarray) -> np.ndarray:
         """The mean and two deviations below and above it, each carried back through any warp."""
         fitted = self.bandit.posterior(self.context)
-        mean, std = fitted(self.bandit._queries(x))
-        levels = [Prediction(mean + k * fitted.prior.sign * std, std) for k in (0, -2, 2)]
+        mean, std = fitted(self.bandit._queries(fitted, x))
+        levels = [Prediction(mean + k * self.sign * std, std) for k in (0, -2, 2)]
         values = [fitted.in_reward_units(level).mean[self.problem] for level in levels]
         return torch.stack(values).numpy(force=True)
 
     @torch.no_grad()
     def modelled_mean(self, x: np.ndarray) -> np.ndarray:
-        mean = self.bandit.posterior(self.context)(self.bandit._queries(x)).mean
+        fitted = self.bandit.posterior(self.context)
+        mean = fitted(self.bandit._queries(fitted, x)).mean
         return mean[self.problem].numpy(force=True)
 
     def scale(self) -> tuple[float, float]:
         """The range worth drawing, which a few diverged trials or a warp's tail must not set."""
-        gains = self.sign * self.trials(State.DONE)[1]
+        gains = self.sign * self.trials(Status.DONE)[1]
         edge = -np.inf
         if len(gains) > 3:
             # A run that has converged is nearly all at its best, so its first trials count too.
-            poor = min(np.quantile(gains, 0.25), np.median(gains[:DESIGN_SIZE]))
+            poor = min(np.quantile(gains, 0.25), np.median(gains[:DEFAULT_SIZE]))
             edge = poor - 10 * (gains.max() - poor) if gains.max() > poor else edge
         return (edge, np.inf) if self.sign > 0 else (-np.inf, -edge)
 

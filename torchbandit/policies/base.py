@@ -1,29 +1,30 @@
 """What a policy is."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass, field
 from typing import ClassVar
 
-import torch
-from jaxtyping import Float, Int
-from torch import Tensor
-from torch.nn.functional import pad
-
-from torchbandit.gp.posterior import Posterior
-from torchbandit.ops.climb import Region
-from torchbandit.ops.moments import ascend_bound
-from torchbandit.score import Points, Score, Values
+from torchbandit.policies.memory import is_ours
+from torchbandit.protocols import Posterior
+from torchbandit.score import Points, Values
+from torchbandit.search.maximizer import Maximizer
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Actions
 
 
 class Policy:
-    """Subclass it and define `score`. A policy keeps no state, so one object serves any run."""
+    """Subclass it and define `score`, or else `choose`.
+
+    Each run plays a copy of the object. Keep what must last between rounds in `round.memory`, which
+    the library saves, and rolls back when a call fails.
+    """
 
     # Whether the posterior's variance shrinks at pending actions, as in GP-BUCB.
     anticipates: ClassVar[bool] = True
-    # Without a model there is no fit and no initial design.
+    # Without a model there is no fit, and the posterior is the prior.
     uses_model: ClassVar[bool] = True
+    # What `round.maximize` calls.
+    maximizer: Maximizer = Maximizer()
 
     def score(self, posterior: Posterior, round: Round) -> Callable[[Points], Values]:
         """A differentiable function `[B, m, d] -> [B, m]` of encoded actions, to be maximised."""
@@ -31,76 +32,20 @@ class Policy:
 
     def choose(self, posterior: Posterior, round: Round) -> Actions:
         """Override this instead for a policy that is not the maximum of one score."""
-        score = self.score(posterior, round)
-        return round.maximize(score if isinstance(score, Score) else Score(score))
+        return round.maximize(self.score(posterior, round))
+
+    def joint_points(self, posterior: Posterior) -> int:
+        """On how many points it draws jointly, which sizes a study's shards."""
+        return 0
+
+    @property
+    def needs_history(self) -> bool:
+        """Whether it may use `round.data` or `round.memory`. A long run is lighter if not."""
+        return not is_ours(self)
 
 
-class MomentScore(Score):
-    """`rule(mean, std)`, point by point, on the fused path where the kernel has one."""
+@dataclass(frozen=True)
+class Maximizing(Policy):
+    """Gives our own policies the argument `maximizer`."""
 
-    patience = 1
-
-    def __init__(self, posterior: Posterior, rule: Callable[[Values, Values], Values]) -> None:
-        super().__init__(lambda x: rule(*posterior(x)))
-        self.posterior, self.rule = posterior, rule
-
-    def screen(self, x: Points) -> Values:
-        mean, std = self.posterior.moments(x)
-        return self.rule(mean.double(), std.double())
-
-    def with_gradient(self, x: Points) -> tuple[Values, Points]:
-        posterior = self.posterior
-        if not posterior.is_fused:
-            return super().with_gradient(x)
-        with torch.enable_grad():
-            moments = [values.requires_grad_() for values in posterior.moments(x)]
-            value = self.rule(*moments)
-            by_mean, by_std = torch.autograd.grad(value.sum(), moments, materialize_grads=True)
-        # The gradient is by_mean times that of mean + alpha · std; a rule may ignore the mean.
-        by_mean = torch.where(by_mean == 0, 1e-30 * by_std, by_mean)
-        alpha = (by_std / by_mean).nan_to_num_(0)
-        gradient = posterior.expanded(x, posterior.expansion, alpha, True)[2]
-        return value.detach(), gradient * by_mean.unsqueeze(-1)
-
-
-class Bound(MomentScore):
-    """mean + alpha · std, whose gradient needs no autograd."""
-
-    def __init__(self, posterior: Posterior, alpha: float | Float[Tensor, "B 1"]) -> None:
-        super().__init__(posterior, partial(_bound, alpha))
-        self.alpha = alpha
-
-    def screen(self, x: Points) -> Values:
-        return self.rule(*self.posterior.moments(x))
-
-    def with_gradient(self, x: Points) -> tuple[Values, Points]:
-        posterior, alpha = self.posterior, self.alpha
-        if not posterior.is_fused:
-            return super().with_gradient(x)
-        each = alpha.expand(x.shape[:2]) if isinstance(alpha, Tensor) else alpha
-        mean, std, gradient = posterior.expanded(x, posterior.expansion, each, True)
-        return self.rule(mean, std), gradient
-
-    def ascend(self, x: Points, region: Region, steps: int) -> tuple[Points, Values]:
-        posterior, prior = self.posterior, self.posterior.prior
-        if prior.profile is None or prior.has_mean_module:
-            return super().ascend(x, region, steps)
-        if prior.contexts:
-            # A context is more features, which stay where they are.
-            sides = zip(region, (-torch.inf, torch.inf, 0), strict=True)
-            region = Region(*(pad(side, (0, prior.contexts), value=fill) for side, fill in sides))
-        reached, values = ascend_bound(
-            posterior.inputs(x), posterior.expansion, prior.profile, self.alpha, region, steps
-        )
-        return reached[..., : x.shape[-1]] if prior.contexts else reached, values
-
-    def best_arm(self, arms: Float[Tensor, "B M d"]) -> Int[Tensor, " B"]:
-        if isinstance(self.alpha, Tensor):
-            return super().best_arm(arms)
-        return self.posterior.highest_bound(self.alpha)
-
-
-def _bound(alpha: float | Tensor, mean: Values, std: Values) -> Values:
-    return (
-        torch.addcmul(mean, alpha, std) if isinstance(alpha, Tensor) else mean.add(std, alpha=alpha)
-    )
+    maximizer: Maximizer = field(default=Maximizer(), kw_only=True, repr=False)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchbandit.gp.posterior import Posterior
-from torchbandit.policies.base import Bound, MomentScore, Policy
+from torchbandit.policies.base import Maximizing
+from torchbandit.protocols import Posterior
 from torchbandit.score import Score, Values
 from torchbandit.search.round import Round
 
@@ -17,7 +17,7 @@ LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
 @dataclass(frozen=True)
-class _Improvement(Policy):
+class _Improvement(Maximizing):
     margin: float = 0.0
 
     def __post_init__(self) -> None:
@@ -31,7 +31,7 @@ class _Improvement(Policy):
             std = std.clamp_min(LEAST_STD)
             return self._logarithm((mean - target) / std, std)
 
-        return MomentScore(posterior, rule)
+        return posterior.score(rule)
 
     def _logarithm(self, z: Values, std: Values) -> Values:
         raise NotImplementedError
@@ -59,21 +59,21 @@ class ProbabilityOfImprovement(_Improvement):
 
 
 @dataclass(frozen=True)
-class MeanOnly(Policy):
+class MeanOnly(Maximizing):
     """Play the highest posterior mean: exploit, and never explore."""
 
     anticipates = False
 
     def score(self, posterior: Posterior, round: Round) -> Score:
-        return Bound(posterior, 0.0)
+        return posterior.bound(0.0)
 
 
 @dataclass(frozen=True)
-class VarianceOnly(Policy):
+class VarianceOnly(Maximizing):
     """Play the highest posterior variance: explore, and never exploit."""
 
     def score(self, posterior: Posterior, round: Round) -> Score:
-        return MomentScore(posterior, lambda mean, std: std)
+        return posterior.score(lambda mean, std: std)
 
 
 def log_unit_improvement(z: Tensor) -> Tensor:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from torchbandit.gp.posterior import Posterior
 from torchbandit.policies.base import Policy
+from torchbandit.protocols import Posterior
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Actions
 

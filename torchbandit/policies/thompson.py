@@ -1,10 +1,10 @@
 """Thompson sampling."""
 
+import math
 from dataclasses import dataclass
 
-from torchbandit.gp.draws import MOST_JOINT_POINTS, Path, arm_draw, can_draw_arms, joint_draw
-from torchbandit.gp.posterior import Posterior
-from torchbandit.policies.base import Policy
+from torchbandit.policies.base import Maximizing
+from torchbandit.protocols import MOST_JOINT_POINTS, Posterior
 from torchbandit.score import Score
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Actions
@@ -14,7 +14,7 @@ DEFAULT_CANDIDATES = 512
 
 
 @dataclass(frozen=True)
-class Thompson(Policy):
+class Thompson(Maximizing):
     """Play the maximum of one draw from the posterior. Draws ignore pending trials.
 
     With `candidates`, the draw is joint on that many points. Otherwise it is exact on all arms
@@ -35,16 +35,22 @@ class Thompson(Policy):
             )
 
     def score(self, posterior: Posterior, round: Round) -> Score:
-        return Path(posterior, round.stream.child("draw"))
+        return posterior.sample_path(round.stream.child("draw"))
+
+    def joint_points(self, posterior: Posterior) -> int:
+        arms = math.inf if posterior.arms is None else posterior.arms.shape[1]
+        if posterior.can_sample_arms and (self.candidates or arms) >= arms:
+            return int(arms)
+        return self.candidates or (0 if posterior.can_sample_paths else DEFAULT_CANDIDATES)
 
     def choose(self, posterior: Posterior, round: Round) -> Actions:
         stream = round.stream.child("draw")
         whole = self.candidates is None
-        if can_draw_arms(posterior) and (
+        if posterior.can_sample_arms and (
             whole or (self.candidates or 0) >= (round.space.size or 0)
         ):
-            return round.pick(round.all_arms, arm_draw(posterior, stream).squeeze(1))
-        if whole and posterior.prior.profile is not None:
+            return round.pick(round.all_arms, posterior.sample_arms(stream).squeeze(1))
+        if whole and posterior.can_sample_paths:
             return super().choose(posterior, round)
         candidates = round.candidates(self.candidates or DEFAULT_CANDIDATES)
-        return round.pick(candidates, joint_draw(posterior, candidates.x, stream).squeeze(1))
+        return round.pick(candidates, posterior.sample(candidates.x, stream).squeeze(1))

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from torchbandit.gp.draws import arm_draw, can_draw_arms, joint_draw
-from torchbandit.gp.posterior import Posterior, Prediction
 from torchbandit.policies.base import Policy
+from torchbandit.protocols import Posterior, Prediction
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Actions
 from torchbandit.tensors import take
@@ -39,13 +38,17 @@ class TopTwoThompson(Policy):
         if not 0 <= self.tolerance < math.inf:
             raise ValueError(f"tolerance must be finite and not negative, not {self.tolerance!r}")
 
+    def joint_points(self, posterior: Posterior) -> int:
+        arms = posterior.arms
+        return arms.shape[1] if arms is not None and posterior.can_sample_arms else CANDIDATES
+
     def choose(self, posterior: Posterior, round: Round) -> Actions:
         stream = round.stream.child("draw")
-        if can_draw_arms(posterior):
-            candidates, draws = round.all_arms, arm_draw(posterior, stream, 1 + REDRAWS)
+        if posterior.can_sample_arms:
+            candidates, draws = round.all_arms, posterior.sample_arms(stream, 1 + REDRAWS)
         else:
             candidates = round.candidates(CANDIDATES)
-            draws = joint_draw(posterior, candidates.x, stream, 1 + REDRAWS)
+            draws = posterior.sample(candidates.x, stream, 1 + REDRAWS)
         leader = draws[:, 0].argmax(1, keepdim=True)
         mean, std = posterior(candidates.x)
         std, level = std.clamp_min(1e-100), mean.gather(1, leader)
@@ -59,7 +62,7 @@ class TopTwoThompson(Policy):
         cost = z.square() / 2 - 2 * std.log()
         closeness = (cost.amin(1, keepdim=True) - cost).exp_().scatter_(1, leader, -1)
         if (pulls := math.sqrt(round.t) - (round.space.size or math.inf) / 2) > 0:
-            starved = std.amax(1, keepdim=True).square() * pulls > posterior.hyper.noise
+            starved = std.amax(1, keepdim=True).square() * pulls > posterior.noise
             closeness = torch.where(starved, std, closeness)
         challenge = torch.where(upset, take(draws, first).squeeze(1), closeness)
         leads = round.stream.child("coin").uniform(1) < self.beta

@@ -6,13 +6,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 
+import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.gp.posterior import Posterior
-from torchbandit.policies.base import Bound, Policy
+from torchbandit.policies.base import Maximizing
+from torchbandit.policies.memory import is_ours
+from torchbandit.protocols import Posterior
 from torchbandit.score import Score
 from torchbandit.search.round import Round
+from torchbandit.tensors import as_double
 
 STALLED_ALPHA, STALLED_WITHIN = 4.0, 5e-3
 # The evenness of rewards at which the raise starts, and at which it is whole.
@@ -26,42 +29,45 @@ class Schedule(ABC):
     def alpha(self, round: Round) -> float | Float[Tensor, "B 1"]: ...
 
 
-def default_alpha(t: int, learns: bool) -> float:
-    """Modest at first, and √(2 log t) in the long run.
+@dataclass(frozen=True)
+class DefaultAlpha(Schedule):
+    """√(1.7² + 2 log(1 + t/200)), which is modest at first and √(2 log t) in the long run.
 
     A learned model can be confidently wrong about a region that it has not seen, and no logarithm
-    outgrows that. So 2√t of its first t rounds are bolder, and in the end explore purely.
+    outgrows that. So under such a model some rounds are bolder.
+
+    Args:
+        bold_rounds: Whether 2√t of the first t rounds are bolder, and in the end explore purely.
+        after_stall: Whether alpha rises in every second round of a run that has stalled on one
+            summit. Under a heavy tail it does not, since one look at a far corner can cost more
+            than the whole run so far.
     """
-    alpha = math.sqrt(1.7**2 + 2 * math.log1p(t / 200))
-    bold = learns and math.isqrt(4 * t) > math.isqrt(4 * (t - 1))
-    return alpha * math.exp(min((t / 150) ** 2, 15)) if bold else alpha
 
+    bold_rounds: bool = True
+    after_stall: bool = True
 
-class _Default(Schedule):
-    """`default_alpha`, raised in every second round of a run that has stalled on one summit.
-
-    Under a heavy tail it is not raised, since one look at a far corner can cost more than the
-    whole run so far.
-    """
+    def at(self, t: int, learns: bool) -> float:
+        alpha = math.sqrt(1.7**2 + 2 * math.log1p(t / 200))
+        bold = learns and self.bold_rounds and math.isqrt(4 * t) > math.isqrt(4 * (t - 1))
+        return alpha * math.exp(min((t / 150) ** 2, 15)) if bold else alpha
 
     def alpha(self, round: Round) -> float | Float[Tensor, "B 1"]:
         posterior = round.posterior
-        alpha = default_alpha(round.t, posterior.prior.learns)
-        if round.t % 2 or alpha >= STALLED_ALPHA or round.space.grid is not None:
+        alpha = self.at(round.t, posterior.learns)
+        may_stall = self.after_stall and posterior.learns and round.space.grid is None
+        if round.t % 2 or alpha >= STALLED_ALPHA or not may_stall:
             return alpha
-        if (scaling := posterior.solution.targets.scaling) is None:
-            return alpha
-        stalled = posterior.is_level(4, STALLED_WITHIN)
         slope = (STALLED_ALPHA - alpha) / (NO_TAIL - HEAVY_TAIL)
-        raised = (scaling.evenness * stalled).mul_(slope).add_(alpha - slope * HEAVY_TAIL)
-        return raised.clamp_(alpha, STALLED_ALPHA)
+        raised = posterior.stall(4, STALLED_WITHIN) * slope + (alpha - slope * HEAVY_TAIL)
+        return raised.clamp(alpha, STALLED_ALPHA)
 
 
 @dataclass(frozen=True)
-class UCB(Policy):
+class UCB(Maximizing):
     """GP-UCB: play the maximum of mean + alpha · std.
 
     `alpha` is a number, a function of the round t = 1, 2, ... or one of `torchbandit.schedules`.
+    A tensor `[problems]` gives each problem its own.
     It is √β in Srinivas et al. (2010) and in BoTorch.
     """
 
@@ -71,25 +77,29 @@ class UCB(Policy):
         if not (self.alpha is None or callable(self.alpha) or isinstance(self.alpha, Schedule)):
             _checked(self.alpha, "alpha")
 
-    def alpha_at(self, round: Round) -> float | Tensor:
-        if (alpha := self.alpha) is None:
-            return _Default().alpha(round)
+    @property
+    def needs_history(self) -> bool:
+        foreign = isinstance(self.alpha, Schedule) and not is_ours(self.alpha)
+        return foreign or super().needs_history
+
+    def alpha_at(self, round: Round) -> float | Float[Tensor, "B 1"]:
+        """A number, or a column for the round's problems."""
+        alpha = DefaultAlpha() if self.alpha is None else self.alpha
         if isinstance(alpha, Schedule):
-            return alpha.alpha(round)
-        return _checked(alpha(round.t) if callable(alpha) else alpha, f"alpha in round {round.t}")
+            alpha = alpha.alpha(round)
+        elif callable(alpha):
+            alpha = _checked(alpha(round.t), f"alpha in round {round.t}")
+        return float(alpha) if isinstance(alpha, Real) else round.for_problems(alpha)
 
     def score(self, posterior: Posterior, round: Round) -> Score:
-        alpha = self.alpha_at(round)
-        if isinstance(alpha, Tensor):
-            alpha = (
-                alpha.to(posterior.hyper.noise).reshape(-1, 1).expand(posterior.prior.problems, 1)
-            )
-        return Bound(posterior, alpha)
+        return posterior.bound(self.alpha_at(round))
 
 
 def _checked(alpha: object, name: str) -> float | Tensor:
-    if isinstance(alpha, Tensor) and alpha.isfinite().all() and (alpha >= 0).all():
-        return alpha
+    if isinstance(alpha, Tensor | np.ndarray | list | tuple):
+        values = as_double(alpha, name)
+        if values.shape[1:] in ((), (1,)) and values.isfinite().all() and (values >= 0).all():
+            return values
     if not (isinstance(alpha, Real) and 0 <= float(alpha) < math.inf):
         raise ValueError(f"{name} must be a finite number and not negative, but is {alpha!r}")
     return float(alpha)

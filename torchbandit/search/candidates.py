@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.gp.posterior import Posterior
+from torchbandit.protocols import Posterior
 from torchbandit.spaces.base import Domain
 from torchbandit.streams import Stream
 from torchbandit.tensors import CPU, DOUBLE

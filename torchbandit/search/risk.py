@@ -28,15 +28,14 @@ class Risk:
         self,
         successes: Data,
         failures: Data,
-        features: int,
         unit: float,
         optimism: float,
     ) -> None:
-        counts = successes.weight.where(~successes.known, successes.present.double())
-        failed = torch.cat([counts * 0, failures.weight], 1)
-        self._counts = torch.stack([failed, torch.cat([counts, failures.weight], 1)], -1)
+        counts, features = successes.count, failures.x.shape[-1]
+        failed = torch.cat([counts * 0, failures.count], 1)
+        self._counts = torch.stack([failed, torch.cat([counts, failures.count], 1)], -1)
         self._optimism = optimism
-        tried = torch.cat([successes.x, failures.x], 1)[..., :features] - 0.5
+        tried = torch.cat([successes.x, failures.x], 1) - 0.5
         # Distance counts most in the features that are to blame, so that a rate which diverges
         # is avoided whatever the other parameters are.
         separation = _separation(tried, self._counts)

@@ -1,60 +1,89 @@
-"""One decision: what a policy knows of it, and the search that it can call on."""
+"""One decision: what a policy knows of it, and the ways in which it can choose."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from torchbandit.data import Data
-from torchbandit.gp.posterior import Posterior
-from torchbandit.ops.climb import Region
+from torchbandit.protocols import Context, Posterior
 from torchbandit.score import Points, Score, Values
 from torchbandit.search.candidates import GROUPS, Layout, draw_candidates
-from torchbandit.search.mixed import ascend_mixed
-from torchbandit.search.risk import Cautious, Risk
+from torchbandit.search.maximizer import Maximizer
+from torchbandit.search.risk import Risk
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Actions, Domain, point_key
 from torchbandit.spaces.mixed import Space
-from torchbandit.streams import Stream
-from torchbandit.tensors import take
+from torchbandit.streams import Batch, Stream
+from torchbandit.tensors import as_double, take
 
 # A recommendation that has not been tried must be about this sure to succeed.
 NEGLIGIBLE_RISK = 1e-3
-# The score of a playable action is raised to this, so that it beats every barred one.
-LOWEST = -1e300
 
 
 @dataclass(frozen=True)
 class Round:
-    """Round `t`, counted from 1, with its own random `stream`."""
+    """Round `t`, counted from 1, with its own random `stream`.
+
+    `memory` is a dict of tensors with a leading axis of problems, or of numbers. What a policy
+    leaves there is given back to it in its next round.
+    """
 
     t: int
     space: Domain
     stream: Stream
     posterior: Posterior
+    batch: Batch
     failures: Data | None = None
     # Actions that may not be played again.
     barred: Data | None = None
+    maximizer: Maximizer = Maximizer()  # noqa: RUF009
+    memory: dict[str, Any] = field(default_factory=dict)
+    history: Data | None = None
+    context: Context = None
+    # Whether the posterior has yet to see the history.
+    lagging: bool = False
 
-    def maximize(self, score: Score) -> Actions:
+    @property
+    def data(self) -> Data:
+        """The observations so far, in the order of their arrival.
+
+        `x` is `[B, n, d]`, and `arm`, `reward` and `present` are `[B, n]`. Higher rewards are
+        better. Where a trial failed or a problem got no reward, `present` is false and `reward` 0.
+        """
+        if self.history is None:
+            raise ValueError("round.data is kept only for a policy whose needs_history is true")
+        return self.history
+
+    def for_problems(self, values: Any) -> Float[Tensor, "B ..."]:
+        """A number, or a tensor with a row for every problem of the study, for this batch.
+
+        A number or a flat tensor becomes a column `[B, 1]`.
+        """
+        values = as_double(values, "values")
+        values = values.reshape(-1, 1) if values.dim() < 2 else values
+        rows = self.batch.select(values).to(self.stream.device)
+        return rows.expand(self.stream.problems, *rows.shape[1:])
+
+    def maximize(self, score: Callable[[Points], Values]) -> Actions:
         """The playable action with the highest score, kept clear of past failures."""
-        arms = self.posterior.prior.arms
-        if arms is None:
-            return self._climb(score) if self.failures is None else self._climb_with_care(score)
-        if self.failures is None and self.barred is None:
-            return self._arm(score.best_arm(arms))
-        return self.pick(self.all_arms, score(arms))
+        return self.maximizer(score if isinstance(score, Score) else Score(score), self)
 
-    def recommend(self, mean: Score) -> Actions:
-        """The maximum of `mean` or, if that might fail, the best action that has succeeded."""
+    def recommend(self) -> Actions:
+        """The highest posterior mean or, if that might fail, the best action that has succeeded."""
+        mean = self.posterior.bound(0.0)
+        # No later round will finish this climb.
+        mean.patience = 3
         top = replace(self, failures=None).maximize(mean)
         if self.failures is None:
             return top
-        rows, features = self.posterior.rows, self.space.encoding.features
-        x = torch.cat([top.x.unsqueeze(1), rows.x[..., :features]], 1)
+        rows = self.posterior.rows
+        x = torch.cat([top.x.unsqueeze(1), rows.x], 1)
         arm = None if top.arm is None else torch.cat([top.arm.unsqueeze(1), rows.arm], 1)
         safe = self._risk_with(optimism=0)(x[:, :1]) < NEGLIGIBLE_RISK
         values = mean(x).where(torch.cat([safe, rows.present & ~safe], 1), -torch.inf)
@@ -62,26 +91,33 @@ class Round:
 
     @property
     def all_arms(self) -> Actions:
-        arms = self.posterior.prior.arms
-        assert arms is not None
+        """Every action of a finite space: `x` is `[B, M, d]` and `arm` is `[B, M]`."""
+        if (arms := self.posterior.arms) is None:
+            raise ValueError(f"{self.space} has no list of arms; use round.candidates(k)")
         return Actions(arms, torch.arange(arms.shape[1], device=arms.device).expand(arms.shape[:2]))
 
     def candidates(self, count: int) -> Actions:
         """`count` playable actions: some anywhere, and off a grid, some near the best so far."""
-        if (arms := self.posterior.prior.arms) is None:
-            grouped = self._draw_candidates(-(-count // GROUPS)).transpose(1, 2).flatten(1, 2)
-            return Actions(self._snap(grouped[:, :count].double()))
+        if (arms := self.posterior.arms) is None:
+            grouped = self.grouped_candidates(-(-count // GROUPS)).transpose(1, 2).flatten(1, 2)
+            return Actions(self.snap(grouped[:, :count].double()))
         if count >= arms.shape[1]:
             return self.all_arms
         lots = self.stream.child("candidates").uniform(arms.shape[1])
-        arm = self._allowed(self.all_arms, lots).topk(count, 1).indices
+        arm = self.allowed(self.all_arms, lots).topk(count, 1).indices
         return Actions(take(arms, arm), arm)
 
     def pick(self, candidates: Actions, values: Values, cautious: bool = True) -> Actions:
         """The candidate of highest value that is not barred, kept clear of failures."""
+        if values.shape != candidates.x.shape[:2]:
+            raise ValueError(
+                f"pick needs a value for each candidate, {list(candidates.x.shape[:2])}, but got "
+                f"{list(values.shape)}"
+            )
+        values = values if values.is_floating_point() else values.double()
         if self.failures is not None and cautious:
-            values = values - self._risk(candidates.x) * self._risk.price(values)
-        best = self._allowed(candidates, values).argmax(1, keepdim=True)
+            values = values - self.risk(candidates.x) * self.risk.price(values)
+        best = self.allowed(candidates, values).argmax(1, keepdim=True)
         arm = None if candidates.arm is None else candidates.arm.gather(1, best).squeeze(1)
         return Actions(take(candidates.x, best).squeeze(1), arm)
 
@@ -91,101 +127,61 @@ class Round:
         if grid is None:
             return self.first_allowed(stream.uniform(self.space.encoding.features))
         if self.barred is None:
-            return self._arm((stream.uniform() * len(grid)).long())
+            return self.arm((stream.uniform() * len(grid)).long())
         return self.pick(self.all_arms, stream.uniform(len(grid)), cautious=False)
+
+    def arm(self, number: Int[Tensor, " B"]) -> Actions:
+        """The arms with these numbers, whether or not they are barred."""
+        assert self.posterior.arms is not None
+        return Actions(self.posterior.arms[0][number], number)
 
     def first_allowed(self, unit: Float[Tensor, "B d"]) -> Actions:
         """The action at a point of the unit cube or, if that is barred, a random one."""
-        x, upper = unit.unsqueeze(1), self._layout.bounds[1]
+        x, upper = unit.unsqueeze(1), self.layout.bounds[1]
         if self.barred is None:
-            return Actions(self._snap(x * upper).squeeze(1))
+            return Actions(self.snap(x * upper).squeeze(1))
         spare = self.stream.child("spare").uniform(256, x.shape[-1])
-        x = self._snap(torch.cat([x, spare], 1) * upper)
+        x = self.snap(torch.cat([x, spare], 1) * upper)
         return self.pick(Actions(x), torch.zeros_like(x[..., 0]), cautious=False)
 
-    def _climb_with_care(self, score: Score) -> Actions:
-        """Problems that have never failed take the plain route, so not even rounding differs."""
-        assert self.failures is not None
-        x, failed = self._climb(score).x, self.failures.present.any(1, keepdim=True)
-        return Actions(
-            x if failed.all() else x.where(failed, replace(self, failures=None)._climb(score).x)
-        )
+    def grouped_candidates(self, size: int) -> Float[Tensor, "B groups size d"]:
+        return draw_candidates(self.posterior, self.layout, size, self.stream.child("candidates"))
 
-    def _climb(self, score: Score) -> Actions:
-        features = self.space.encoding.features
-        grouped = self._draw_candidates(20 if features <= 12 else 48)
-        candidates, steps = grouped.flatten(1, 2), min(7 + features // 4, 30) * score.patience
-        if isinstance(self.space, Space) or self.barred is not None:
-            candidates = self._snap(candidates.double())
-        values = score.screen(candidates.float())
-        if self.failures is not None:
-            price = self._risk.price(values)
-            score = Cautious(score, self._risk, price)
-            values = values - self._risk(candidates.double()) * price
-        screened, best = (
-            self._allowed(Actions(candidates), values).view(-1, grouped.shape[2]).max(1)
-        )
-        starts = take(candidates.view(-1, *grouped.shape[2:]), best.unsqueeze(1))
-        starts = starts.view(-1, GROUPS, features).double()
+    def snap(self, x: Points) -> Points:
+        return self.space.snap(x) if isinstance(self.space, Space) else x
 
-        region = Region(*self._layout.bounds, self.posterior.step_scale)
-        if isinstance(self.space, Space):
-            x, values = ascend_mixed(self.space, score, starts, region, steps, self._allowed_points)
-        else:
-            x, values = score.ascend(starts, region, steps)
-        if self.barred is not None:
-            # A climb that ends on a barred action falls back on its start.
-            barred = self._is_barred(Actions(x))
-            x = starts.where(barred.unsqueeze(-1), x)
-            values = screened.view_as(values).where(barred, values.clamp_min(LOWEST))
-        return Actions(take(x, values.argmax(1, keepdim=True)).squeeze(1))
+    def allowed(self, candidates: Actions, values: Values) -> Values:
+        """Barred candidates go below all others, even those whose score is NaN or -inf."""
+        values = values.nan_to_num(torch.finfo(values.dtype).min)
+        if self.barred is None:
+            return values
+        return values.masked_fill(self.is_barred(candidates), -torch.inf)
 
-    def _draw_candidates(self, size: int) -> Float[Tensor, "B groups size d"]:
-        stream = self.stream.child("candidates")
-        return draw_candidates(self.posterior, self._layout, size, stream)
+    def is_barred(self, candidates: Actions) -> Bool[Tensor, "B m"]:
+        keys = self._keys(candidates)
+        return self._barred_keys.gather(1, torch.searchsorted(self._barred_keys, keys)) == keys
 
     @property
-    def _layout(self) -> Layout:
+    def layout(self) -> Layout:
         return self.space.cached("layout", self.stream.device, partial(Layout.of, self.space))
 
     @cached_property
-    def _risk(self) -> Risk:
+    def risk(self) -> Risk:
         """Once there has been time to try every action, failed ones get a few more tries."""
         return self._risk_with(math.log(max(self.t / (self.space.size or math.inf), 1)))
 
     def _risk_with(self, optimism: float) -> Risk:
         assert self.failures is not None
         unrelated = isinstance(self.space, Arms) and not self.space.has_features
-        features, unit = self.space.encoding.features, 2**-6 if unrelated else 1
-        return Risk(self.posterior.rows, self.failures, features, unit, optimism)
-
-    def _snap(self, x: Points) -> Points:
-        return self.space.snap(x) if isinstance(self.space, Space) else x
-
-    def _arm(self, arm: Int[Tensor, " B"]) -> Actions:
-        assert self.posterior.prior.arms is not None
-        return Actions(self.posterior.prior.arms[0][arm], arm)
-
-    def _allowed(self, candidates: Actions, values: Values) -> Values:
-        """Barred candidates go below all others, even those whose score is NaN or -inf."""
-        values = values.nan_to_num(torch.finfo(values.dtype).min)
-        if self.barred is None:
-            return values
-        return values.masked_fill(self._is_barred(candidates), -torch.inf)
-
-    def _allowed_points(self, x: Points, values: Values) -> Values:
-        return self._allowed(Actions(x), values)
-
-    def _is_barred(self, candidates: Actions) -> Bool[Tensor, "B m"]:
-        keys = self._keys(candidates)
-        return self._barred_keys.gather(1, torch.searchsorted(self._barred_keys, keys)) == keys
+        successes = self.data if self.lagging else self.posterior.rows
+        return Risk(successes, self.failures, 2**-6 if unrelated else 1, optimism)
 
     @cached_property
     def _barred_keys(self) -> Float[Tensor, "B n+1"]:
         """In order, and ending on one that no action has."""
         assert self.barred is not None
-        x = self.barred.x[..., : self.space.encoding.features]
-        keys = self._keys(Actions(x, self.barred.arm)).where(self.barred.present, torch.inf)
+        keys = self._keys(Actions(self.barred.x, self.barred.arm))
+        keys = keys.where(self.barred.present, torch.inf)
         return torch.nn.functional.pad(keys, (0, 1), value=torch.inf).sort(1).values
 
     def _keys(self, actions: Actions) -> Values:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import compress
@@ -30,6 +30,13 @@ class Actions(NamedTuple):
     def as_row(self) -> "Actions":
         """One action for each problem, with m = 1."""
         return Actions(self.x.unsqueeze(1), None if self.arm is None else self.arm.unsqueeze(1))
+
+    @staticmethod
+    def stack(several: "Sequence[Actions]") -> "Actions":
+        """m actions for each problem, as candidates for `round.pick`."""
+        arms = [actions.arm for actions in several if actions.arm is not None]
+        x = torch.stack([actions.x for actions in several], 1)
+        return Actions(x, torch.stack(arms, 1) if arms else None)
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,8 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from torchbandit.engine import Engine, choose_device
-from torchbandit.gp.belief import MOST_ROWS, NEGLIGIBLE
-from torchbandit.gp.draws import MOST_JOINT_POINTS
-from torchbandit.policies.thompson import DEFAULT_CANDIDATES, Thompson
-from torchbandit.policies.top_two import CANDIDATES, REDRAWS, TopTwoThompson
+from torchbandit.devices import choose_device
+from torchbandit.policies.top_two import REDRAWS, TopTwoThompson
 from torchbandit.study.host import check_fits, gibibytes
 from torchbandit.study.rollout import Rollout
 from torchbandit.study.shard import Job
@@ -23,8 +20,6 @@ MOST_CUDA_PROBLEMS = 65_536
 # A CPU is quickest when a shard nearly fits its cache, yet has enough problems to hide Python.
 CPU_SHARD_BYTES, MOST_CPU_SHARD_BYTES = 128 * MIB, 1024 * MIB
 LEAST_CPU_PROBLEMS, MOST_CPU_PROBLEMS, MOST_CPU_PROBLEMS_ON_ARMS = 16, 256, 1024
-# A learned rate of forgetting is unknown beforehand. This one is slow, and so keeps many rows.
-SLOW_FORGETTING = 0.002
 
 
 class Machine(NamedTuple):
@@ -88,9 +83,9 @@ def working_bytes(job: Job) -> int:
     with own_mode():
         rollout = Rollout(job.env, job.policy, job.model, range(1), CPU, 0, job.settings.repeats)
     engine = rollout.engine
-    settings, prior, basis = job.settings, engine.prior, engine.belief.basis
-    arms = 0 if prior.arms is None else prior.arms.shape[1]
-    columns = prior.features + 6
+    settings, posterior = job.settings, engine.start.posterior
+    arms = 0 if posterior.arms is None else posterior.arms.shape[1]
+    columns = posterior.rows.table.shape[2]
     if not settings.repeats and settings.rounds > (engine.space.size or math.inf):
         raise ValueError(
             f"with repeats=False, rounds can be {engine.space.size:,} at most, the number of "
@@ -101,54 +96,17 @@ def working_bytes(job: Job) -> int:
     numbers = 2 * settings.rounds + 8 * arms + job.env.working_numbers()
     if not job.policy.uses_model:
         numbers += 3 * settings.rounds * columns
+    if job.policy.needs_history:
+        numbers += 3 * settings.rounds * columns
     if job.policy.uses_model or settings.recommend:
-        n = _rows(job, engine)
-        if basis is not None:
-            unmerged = min(settings.rounds, 512 + 2 * arms)
-            numbers += 5 * len(basis.functions) ** 2 + 4 * unmerged * columns
-        else:
-            autograd = prior.profile is None or (prior.learns and engine.belief.plan is None)
-            squares = (16 if autograd else 6) + 8 * prior.forgets
-            numbers += squares * n**2 + 6 * n * columns + (8 if autograd else 3) * n * arms
-            if not arms:
-                numbers += 1024 * (columns + (n if prior.profile is None else 0))
-        points = _joint_points(job, engine)
-        numbers += 5 * points**2 + 4 * points * n
+        try:
+            numbers += engine.start.working_numbers(
+                settings.rounds, job.policy.joint_points(posterior)
+            )
+        except MemoryError as error:
+            remedy = "lower rounds, or use a set of Arms or a model that forgets"
+            remedy = remedy if job.policy.uses_model else "pass recommend=False"
+            raise MemoryError(f"{error}: {remedy}") from None
         if isinstance(job.policy, TopTwoThompson):
             numbers += 4 * REDRAWS * arms
     return 8 * numbers + 2 * result_bytes(job)
-
-
-def _rows(job: Job, engine: Engine) -> int:
-    """The most rows that the posterior holds."""
-    rows, prior = job.settings.rounds, engine.prior
-    if job.model.forgetting:
-        rate = SLOW_FORGETTING if job.model.forgetting == "learn" else job.model.forgetting
-        rows = min(rows, int(1.25 * math.log(NEGLIGIBLE) / math.log1p(-rate)) + 32)
-    elif engine.space.size is not None and not prior.contexts:
-        size = engine.space.size
-        # Replicates merge, and a long run on many arms returns to a few of them.
-        return min(rows, size + size // 4 + 32, MOST_ROWS)
-    if rows > MOST_ROWS:
-        remedy = "lower rounds, or use a set of Arms or a model that forgets"
-        raise MemoryError(
-            f"{rows:,} rounds are past the limit of {MOST_ROWS:,} distinct observations for an "
-            f"exact GP, and one problem would need about {gibibytes(7 * 8 * rows**2)}: "
-            + (remedy if job.policy.uses_model else "pass recommend=False")
-        )
-    return rows
-
-
-def _joint_points(job: Job, engine: Engine) -> int:
-    """On how many points each problem factorises a covariance of its own, to draw from it."""
-    if not isinstance(job.policy, Thompson | TopTwoThompson):
-        return 0
-    prior, size = engine.prior, engine.space.size
-    candidates = getattr(job.policy, "candidates", None)
-    if candidates is not None and candidates < (size or math.inf):
-        return candidates
-    if prior.arms is not None and size is not None and size <= MOST_JOINT_POINTS:
-        return 0 if prior.tracks_arms and not prior.learns else size
-    if isinstance(job.policy, TopTwoThompson) and not engine.belief.basis:
-        return CANDIDATES
-    return 0 if prior.profile or engine.belief.basis else DEFAULT_CANDIDATES

@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchbandit.data import Data
+from torchbandit.designs import Design
 from torchbandit.engine import Engine
 from torchbandit.envs.base import Env, Play, Problems
 from torchbandit.gp.model import GP
@@ -37,13 +38,15 @@ class Rollout:
         device: torch.device,
         seed: int,
         repeats: bool = True,
+        design: Design | None = None,
     ) -> None:
         self.env = env
         self._stream = Stream.seeded(seed, problems, device).child("environment")
-        self.engine = Engine(
+        self.engine = Engine.of(
             env.space,
             policy,
             model,
+            design,
             problems=problems,
             device=device,
             seed=seed,
@@ -51,6 +54,7 @@ class Rollout:
             repeats=repeats,
             contexts=env.contexts,
         )
+        self.state = self.engine.initial()
 
     @cached_property
     def problems(self) -> Problems:
@@ -64,26 +68,32 @@ class Rollout:
         rewards: deque[Tensor] = deque()
         for t in range(1, count + 1):
             context = self.problems.context(t)
-            actions = engine.choose(pending, context)
+            self.state, actions = engine.ask(self.state, pending, context)
             outcome = self._outcome(actions, t, context)
             pending.append(
-                engine.rows(actions.as_row(), None if context is None else context.unsqueeze(1))
+                engine.rows(
+                    self.state, actions.as_row(), None if context is None else context.unsqueeze(1)
+                )
             )
             rewards.append(outcome.reward.unsqueeze(1))
             arrived = count if t == count else max(t - delay, 0) // batch * batch
             while len(pending) > t - arrived:
                 rows = engine.rewarded(pending.popleft(), rewards.popleft())
-                engine.record(rows, complete=not self.env.can_fail)
+                self.state = engine.tell(self.state, rows, complete=not self.env.can_fail)
             yield outcome
 
     def recommendation(self) -> Outcome:
         """What the action of highest posterior mean would bring in the coming round."""
-        t = self.engine.rounds + 1
+        t = self.state.rounds + 1
         context = self.problems.context(t)
-        return self._outcome(self.engine.recommend(self.engine.posterior(context)), t, context)
+        return self._outcome(
+            self.engine.recommend(self.state, self.engine.posterior(self.state, context)),
+            t,
+            context,
+        )
 
     def _outcome(self, actions: Actions, t: int, context: Tensor | None) -> Outcome:
-        play = Play(self.engine.space.decode(actions), actions.arm, t, context)
+        play = Play(self.engine.decode(actions), actions.arm, t, context)
         mean = self.problems.mean(play)
         optimum = self.problems.optimum(t, context)
         regret = mean - optimum if self.env.minimize else optimum - mean

@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.engine import is_reward
+from torchbandit.data import is_reward
 from torchbandit.envs.base import Env
 from torchbandit.gp.model import GP
 from torchbandit.policies.base import Policy

@@ -22,7 +22,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from torchbandit.engine import choose_device
+from torchbandit.devices import choose_device
 from torchbandit.executors import as_executor, count_workers
 from torchbandit.study.memory import Machine, inspect_machine
 from torchbandit.study.results import Key

@@ -1,7 +1,8 @@
 """From rewards to the standardised targets that a learning model sees, and back."""
 
+from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -13,27 +14,27 @@ from torchbandit.tensors import kept
 # A gap this many times the range of the rewards above it is a cliff, as when a run diverges.
 # Up to three readings below it are accidents, and are left out. Any more are a pattern, and count.
 LONE_GAP, CLIFF_GAP, MOST_ACCIDENTS = 1e2, 5e3, 3
-# The warp starts to bite this many times (best - median) below the median. As a run converges that
+# The warp starts to act this many times (best - median) below the median. As a run converges that
 # distance shrinks, which magnifies the summit, down to a share of the whole range. Magnifying hides
 # other summits, so without a heavy tail to tame, that share is far larger.
-REACH, LEAST_REACH, EVEN_REACH = 2.0, 3e-3, 0.6
+WIDTH, LEAST_WIDTH, EVEN_WIDTH = 2.0, 3e-3, 0.6
 # The warp is on while the noise variance of a standardised reward is under this.
 QUIET = 0.1
 
 
 class Scaling(NamedTuple):
-    """target = (warp(reward - knee) - shift) / scale, with each field `[B, 1]`.
+    """target = (warp(reward - median) - shift) / scale, with each field `[B, 1]`.
 
-    warp(u) = u above 0, and -reach · log(1 - u / reach) below it in problems that are `warped`,
+    warp(u) = u above 0, and -width · log(1 - u / width) below it in problems that are `warped`,
     with u raised to `bottom` first.
     Single readings below `floor` are left out. Rewards that have not `varied` teach nothing.
     """
 
-    knee: Tensor
-    reach: Tensor
+    median: Tensor
+    width: Tensor
     warped: Tensor
-    # -1 / reach where warped, and otherwise 0.
-    bite: Tensor
+    # -1 / width where warped, and otherwise 0.
+    rate: Tensor
     bottom: Tensor
     shift: Tensor
     scale: Tensor
@@ -45,7 +46,7 @@ class Scaling(NamedTuple):
 
     def apply(self, reward: Float[Tensor, "B m"]) -> Float[Tensor, "B m"]:
         return (
-            _warp(reward - self.knee, self.reach, self.bite, self.bottom) - self.shift
+            _warp(reward - self.median, self.width, self.rate, self.bottom) - self.shift
         ) / self.scale
 
     def invert(self, target: Float[Tensor, "B m"], lowest: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,11 +57,11 @@ class Scaling(NamedTuple):
         """
         linear = target * self.scale + self.shift
         depth, seen = (
-            (value * self.bite).relu() for value in (linear, lowest * self.scale + self.shift)
+            (value * self.rate).relu() for value in (linear, lowest * self.scale + self.shift)
         )
         beyond, growth = (depth - seen).clamp_min(0), depth.minimum(seen).exp()
-        reward = linear.where(depth == 0, self.reach * (1 - growth * (1 + beyond.log1p())))
-        return reward + self.knee, self.scale * growth / (1 + beyond)
+        reward = linear.where(depth == 0, self.width * (1 - growth * (1 + beyond.log1p())))
+        return reward + self.median, self.scale * growth / (1 + beyond)
 
 
 class Targets(NamedTuple):
@@ -82,35 +83,74 @@ def targets_of(rows: Data, scaling: Scaling | None) -> Targets:
     return Targets(kept(scaling.apply(rows.reward), counted, 0), counted, scaling)
 
 
-def standardise(rows: Data, warped: Bool[Tensor, "B 1"]) -> Targets:
-    """Compress the rewards below the median where `warped`, then centre and scale them."""
+@dataclass(frozen=True)
+class Standardize:
+    """Subtract the mean of all readings, and divide by their sample standard deviation."""
+
+    can_warp: ClassVar[bool] = False
+
+    def __call__(self, rows: Data, warped: Bool[Tensor, "B 1"]) -> Targets:
+        # Measuring from one of the readings keeps equal ones equal.
+        origin = rows.reward.gather(1, rows.count.argmax(1, keepdim=True))
+        offset, count = rows.reward - origin, rows.count.sum(1, keepdim=True)
+        shift = (rows.count * offset).sum(1, keepdim=True) / count.clamp_min(1)
+        within = rows.squares * rows.count / rows.weight.clamp_min(1e-300)
+        squares = (within + rows.count * (offset - shift).square()).sum(1, keepdim=True)
+        varied = squares > 0
+        scale = kept(squares / (count - 1).clamp_min(1), varied, 1).sqrt()
+        zero, one = torch.zeros_like(scale), torch.ones_like(scale)
+        never = zero - torch.inf
+        scaling = Scaling(origin, one, zero > 0, zero, never, shift, scale, never, varied, one)
+        return Targets((offset - shift) / scale * rows.present, rows.present, scaling)
+
+
+@dataclass(frozen=True)
+class Warp(Standardize):
+    """Compress the rewards below the median while noise is small, then centre and scale them.
+
+    Args:
+        outliers: Whether up to three readings that lie hugely below all others are left out.
+        cliffs: Whether any more such readings count as one range below the worst of the rest.
+    """
+
+    outliers: bool = True
+    cliffs: bool = True
+    can_warp = True
+
+    def __call__(self, rows: Data, warped: Bool[Tensor, "B 1"]) -> Targets:
+        return _warped(rows, warped, self)
+
+
+def _warped(rows: Data, warped: Bool[Tensor, "B 1"], options: Warp) -> Targets:
     last = rows.present.sum(1, keepdim=True).sub_(1).clamp_min_(0)
     ranked = kept(rows.reward, rows.present, torch.inf).sort(1).values.nan_to_num(posinf=0.0)
     middle = last >> 1
-    knee, best = ranked.gather(1, middle), ranked.gather(1, last)
-    ranges, lead = best - ranked, best - knee
+    median, best = ranked.gather(1, middle), ranked.gather(1, last)
+    ranges, lead = best - ranked, best - median
     floor, span = _cliffs(ranked, ranges, middle)
+    floor = floor if options.outliers else torch.full_like(floor, -torch.inf)
+    span = span if options.cliffs else ranges[:, :1]
     counted = _counted(rows, floor)
 
     evenness = (ranges.gather(1, middle.clamp_max(2)) / span.clamp_min(1e-300)).clamp_max(1)
-    least = (evenness**4 * EVEN_REACH).clamp_min(LEAST_REACH)
-    reach = torch.maximum(lead * REACH, span * least)
-    warped = warped & (reach > 0)
-    reach = kept(reach, warped, 1)
-    bite = warped / -reach
+    least = (evenness**4 * EVEN_WIDTH).clamp_min(LEAST_WIDTH)
+    width = torch.maximum(lead * WIDTH, span * least)
+    warped = warped & (width > 0)
+    width = kept(width, warped, 1)
+    rate = warped / -width
     # A smooth function cannot fall off a cliff, so the warp stops one range below its edge.
     bottom = kept(torch.add(lead, span, alpha=-2), warped & (ranges[:, :1] > span), -torch.inf)
-    values = _warp((rows.reward - knee) * counted, reach, bite, bottom)
+    values = _warp((rows.reward - median) * counted, width, rate, bottom)
     count = counted.sum(1, keepdim=True).clamp_min_(1)
     shift = values.sum(1, keepdim=True) / count
     values = (values - shift) * counted
     variance = (values * values).sum(1, keepdim=True) / count
     if rows.any_merged:
-        repeats, scatter = rows.replicates
-        variance = variance + scatter / repeats.clamp_min(1)
+        repeats, squares = rows.replicates
+        variance = variance + squares / repeats.clamp_min(1)
     varied = variance > 0
     scale = kept(variance, varied, 1).sqrt()
-    scaling = Scaling(knee, reach, warped, bite, bottom, shift, scale, floor, varied, evenness)
+    scaling = Scaling(median, width, warped, rate, bottom, shift, scale, floor, varied, evenness)
     return Targets(values / scale, counted, scaling)
 
 
@@ -130,16 +170,14 @@ def _cliffs(
 
 
 def _counted(rows: Data, floor: Tensor) -> Bool[Tensor, "B n"]:
-    if rows.any_known:
-        return ((rows.reward >= floor) | ((rows.weight > 1) & ~rows.known)) & rows.present
     # A reading below the floor needs a replicate; any other needs only to be there.
-    return rows.weight > (rows.reward < floor)
+    return rows.count > (rows.reward < floor)
 
 
-def _warp(centred: Tensor, reach: Tensor, bite: Tensor, bottom: Tensor) -> Tensor:
+def _warp(centred: Tensor, width: Tensor, rate: Tensor, bottom: Tensor) -> Tensor:
     centred = centred.maximum(bottom)
-    depth = (centred * bite).relu()
-    return torch.addcmul(centred, reach, depth - depth.log1p())
+    depth = (centred * rate).relu()
+    return torch.addcmul(centred, width, depth - depth.log1p())
 
 
 @cache

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 from gpytorch.kernels import Kernel, MaternKernel, RBFKernel, ScaleKernel
 from gpytorch.means import ConstantMean, ZeroMean
@@ -12,15 +13,21 @@ from torch import Tensor
 
 from torchbandit.data import Data
 from torchbandit.gp import kernels
-from torchbandit.gp.defaults import build_modules
-from torchbandit.gp.kernels import BoundKernel, Frame, ModuleKernel, Stationary
-from torchbandit.gp.model import GP
-from torchbandit.gp.modules import DomeMean, GroupedMatern
+from torchbandit.gp.kernels import BoundKernel, InputMap, ModuleKernel, Stationary
+from torchbandit.gp.modules import GroupedMatern, QuadraticMean
 from torchbandit.gp.parameters import Parameters, Vector
+from torchbandit.gp.transforms import Targets
 from torchbandit.ops.first_order import GENERIC, first_order
 from torchbandit.ops.profiles import Profile
 from torchbandit.score import Points, Values
 from torchbandit.spaces.base import Domain
+from torchbandit.tensors import constant
+
+if TYPE_CHECKING:
+    from torchbandit.gp.model import GP
+
+# The precision that stands for no prior on the mean's constant. It keeps the system solvable.
+FLAT = 1e-12
 
 
 @dataclass(frozen=True)
@@ -28,16 +35,18 @@ class Hyperparameters:
     """What a fit settles, and the parts of the model that follow from it."""
 
     vector: Vector
-    frame: Frame
+    input_map: InputMap
     warped: Bool[Tensor, "B 1"]
     kernel: BoundKernel
     noise: Float[Tensor, "B 1"]
     # λ in the factor exp(-λ |t - t'|), for a model that forgets.
     rate: Float[Tensor, "B 1"] | None
+    # The last step that the fit wanted, which is small once it has converged.
+    step: Vector
 
 
 class Trend(NamedTuple):
-    """Normal priors on the mean's constant and bend, which each posterior solves for exactly."""
+    """Normal priors on the mean's constant and curvature, which a posterior solves for."""
 
     centre: Float[Tensor, " 2"]
     precision: Float[Tensor, " 2"]
@@ -50,7 +59,7 @@ class Prior:
 
     def __init__(
         self,
-        model: GP,
+        model: "GP",
         space: Domain,
         problems: int,
         device: torch.device,
@@ -64,19 +73,21 @@ class Prior:
         self.learns = model.learn
         self.sign, self.contexts = sign, contexts
         self.features = space.encoding.features + contexts
-        self.parameters = Parameters(build_modules(model, space, contexts), self.features, device)
+        self.parameters = Parameters(
+            model.priors.modules(model, space, contexts), self.features, device
+        )
         self.modules = self.parameters.modules
         self.forgets = self.modules.forgetting is not None
 
         kernel = self.modules.covar_module
         self.scale_kernel = kernel if type(kernel) is ScaleKernel else None
         self.base_kernel = kernel.base_kernel if self.scale_kernel else kernel
-        self.profile = _profile(self.base_kernel)
+        self.profile = _profile(self.base_kernel) if kernel.active_dims is None else None
         expected = self.base_kernel.ard_num_dims
         if self.profile is not None and expected not in (None, self.features):
             raise ValueError(f"the kernel has {expected} lengthscales for {self.features} features")
         mean = self.modules.mean_module
-        self.dome = mean if isinstance(mean, DomeMean) else None
+        self.quadratic = mean if isinstance(mean, QuadraticMean) else None
         self.trend = self._trend()
         self.has_mean_module = self.trend is None and type(mean) is not ZeroMean
         # The very tensor that scores are called on, so that a posterior can recognise it.
@@ -88,17 +99,24 @@ class Prior:
     def everyone(self) -> Bool[Tensor, "1 1"]:
         return torch.ones(1, 1, dtype=torch.bool, device=self.device)
 
+    def mask(self, flags: Bool[np.ndarray, " B"]) -> Bool[Tensor, "#B 1"]:
+        return self.everyone if flags.all() else torch.from_numpy(flags).to(self.device)[:, None]
+
     def initial(self) -> Hyperparameters:
         vector = self.parameters.initial.expand(self.problems, -1)
-        warped = torch.full_like(vector[:, :1], self.learns and self.model.warp, dtype=torch.bool)
-        return self.bind(vector, self._frame(), warped)
+        warped = torch.full_like(vector[:, :1], self.model.warps, dtype=torch.bool)
+        return self.bind(
+            vector, self._input_map(), warped, constant(torch.inf, self.device).expand_as(vector)
+        )
 
-    def bind(self, vector: Vector, frame: Frame, warped: Tensor) -> Hyperparameters:
+    def bind(
+        self, vector: Vector, input_map: InputMap, warped: Tensor, step: Vector
+    ) -> Hyperparameters:
         value = partial(self.parameters.value, vector)
         kernel: BoundKernel
         if self.profile is None:
             kernel = ModuleKernel(
-                partial(self.parameters.call, first_order(vector, GENERIC)), frame
+                partial(self.parameters.call, first_order(vector, GENERIC)), input_map
             )
         else:
             lengthscale = value(self.base_kernel, "raw_lengthscale")
@@ -108,58 +126,81 @@ class Prior:
                 outputscale = torch.ones_like(vector[:, :1])
             else:
                 outputscale = value(self.scale_kernel, "raw_outputscale")
-            kernel = Stationary(self.profile, lengthscale.unsqueeze(1), outputscale, frame)
+            kernel = Stationary(self.profile, lengthscale.unsqueeze(1), outputscale, input_map)
         noise = value(self.modules.likelihood.noise_covar, "raw_noise")
         rate = (
             None if self.modules.forgetting is None else value(self.modules.forgetting, "raw_rate")
         )
-        return Hyperparameters(vector, frame, warped, kernel, noise, rate)
+        return Hyperparameters(vector, input_map, warped, kernel, noise, rate, step)
+
+    def moved(self, hyper: Hyperparameters, vector: Vector) -> Hyperparameters:
+        return self.bind(vector, hyper.input_map, hyper.warped, hyper.step)
+
+    def targets(self, rows: Data, warped: Bool[Tensor, "B 1"]) -> Targets:
+        """The rewards as a model that learns sees them."""
+        return self.model.transform(rows, warped)
+
+    def with_stated_noise(self, rows: Data) -> Data:
+        """A model that learns rescales its rewards, so its known noise goes with each of them."""
+        return (
+            rows.with_noise(self.model.noise)
+            if self.learns and self.model.noise is not None
+            else rows
+        )
 
     def module_mean(self, hyper: Hyperparameters, x: Points) -> Values:
         """The user's mean function. Without learning it speaks of rewards with their own sign."""
-        values = self.parameters.call(hyper.vector, kernels.mean, hyper.frame(x))
+        values = self.parameters.call(hyper.vector, kernels.mean, hyper.input_map(x))
         return values if self.learns else values * self.sign
 
     @cached_property
     def shared(self) -> Hyperparameters:
         """The hyperparameters of a model that does not learn, as a batch of one."""
         hyper = self.initial()
-        return self.bind(hyper.vector[:1], Frame(*(part[:1] for part in hyper.frame)), hyper.warped)
+        return self.bind(
+            hyper.vector[:1],
+            InputMap(*(part[:1] for part in hyper.input_map)),
+            hyper.warped,
+            hyper.step[:1],
+        )
 
-    def frame_for(self, rows: Data) -> Frame:
+    def input_map_for(self, rows: Data) -> InputMap:
         """Contexts have no stated bounds, so a learning model scales them by their range so far."""
-        frame = self._frame()
-        contexts, present = rows.x[..., -self.contexts :], rows.present.unsqueeze(-1)
+        input_map = self._input_map()
+        contexts, present = rows.inputs[..., -self.contexts :], rows.present.unsqueeze(-1)
         low = contexts.where(present, torch.inf).amin(1, keepdim=True).nan_to_num(posinf=0)
         high = contexts.where(present, low).amax(1, keepdim=True)
-        origin, width, centre = (part.expand_as(frame.centre).clone() for part in frame)
+        origin, width, centre = (part.expand_as(input_map.centre).clone() for part in input_map)
         centre[..., -self.contexts :] = (low + high) / 2
         if self.learns:
             span = (high - low).where(high > low, low.abs().clamp_min(1))
             origin[..., -self.contexts :], width[..., -self.contexts :] = -low / span, 1 / span
-        return Frame(origin, width, centre)
+        return InputMap(origin, width, centre)
 
-    def _frame(self) -> Frame:
+    def _input_map(self) -> InputMap:
         origin = self.parameters.initial.new_zeros(1, 1, self.features)
         width = torch.ones_like(origin)
         if not self.learns:
             encoding = self.space.encoding
             origin[..., : encoding.features] = encoding.origin
             width[..., : encoding.features] = encoding.width
-        return Frame(origin, width, origin.new_full((self.problems, 1, self.features), 0.5))
+        return InputMap(origin, width, origin.new_full((self.problems, 1, self.features), 0.5))
 
     def _trend(self) -> Trend | None:
         mean = self.modules.mean_module
-        if type(mean) not in (ConstantMean, DomeMean) or not self.learns:
+        if type(mean) not in (ConstantMean, QuadraticMean) or not self.learns:
             return None
-        names = ["raw_constant", "bend"] if self.dome else ["raw_constant"]
+        names = ["raw_constant", "curvature"] if self.quadratic else ["raw_constant"]
         priors = [self.parameters.normal_prior(mean, name) for name in names]
         centre = self.parameters.initial.new_zeros(2)
         precision = torch.ones_like(centre)
         for place, prior in enumerate(priors):
-            if prior is None:
+            if prior is not None:
+                centre[place], precision[place] = prior[0][0], prior[1][0, 0]
+            elif mean._priors or mean._constraints or not mean.raw_constant.requires_grad:
                 return None
-            centre[place], precision[place] = prior[0][0], prior[1][0, 0]
+            else:
+                precision[place] = FLAT
         for name in names:
             self.parameters.free[self.parameters.slot(getattr(mean, name))] = 0
         system = torch.cat([precision.diag(), (precision * centre).unsqueeze(1)], 1)

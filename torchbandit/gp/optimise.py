@@ -14,12 +14,20 @@ from torch import Tensor
 
 from torchbandit.data import Data
 from torchbandit.gp.newton import NewtonPlan, newton_step
-from torchbandit.gp.parameters import Vector
-from torchbandit.gp.posterior import Posterior
-from torchbandit.gp.prior import Hyperparameters, Prior
-from torchbandit.gp.scaling import Targets, standardise
+from torchbandit.gp.parameters import Parameters, Vector
+from torchbandit.gp.posterior import ExactPosterior
+from torchbandit.gp.process import Hyperparameters, Prior
+from torchbandit.gp.transforms import Targets
 
 Loss = Float[Tensor, "B 1"]
+
+
+class Optimum(NamedTuple):
+    """Where a descent ended. Its `step` is zero unless it ran out of steps."""
+
+    vector: Vector
+    loss: Loss
+    step: Vector
 
 
 class Effort(IntEnum):
@@ -28,13 +36,14 @@ class Effort(IntEnum):
     WARM = 1
     SCOUTING = 6
     FULL = 40
+    EXHAUSTIVE = 200
 
 
 QUASI_NEWTON_MEMORY = 10
 HEAVY_NOISE = 0.5
 
 
-def log_marginal_likelihood(posterior: Posterior) -> Float[Tensor, " B"]:
+def log_marginal_likelihood(posterior: ExactPosterior) -> Float[Tensor, " B"]:
     """Of the targets, given the hyperparameters and the trend. Merged replicates count in full."""
     rows, hyper, scaling = posterior.rows, posterior.hyper, posterior.solution.targets.scaling
     counted = posterior.factor.counted
@@ -43,9 +52,9 @@ def log_marginal_likelihood(posterior: Posterior) -> Float[Tensor, " B"]:
     each = posterior.solution.whitened.square() + 0 * posterior.factor.noise
     total = (each - 2 * pivots.log() + counted.double() * math.log(2 * math.pi)).sum(1)
     if rows.any_merged:
-        repeats, scatter = rows.replicates
-        scatter = scatter if scaling is None else scatter / scaling.scale.square()
-        within = repeats * (2 * math.pi * hyper.noise).log() + scatter / hyper.noise
+        repeats, squares = rows.replicates
+        squares = squares if scaling is None else squares / scaling.scale.square()
+        within = repeats * (2 * math.pi * hyper.noise).log() + squares / hyper.noise
         total = total + rows.weight.where(counted & ~rows.known, 1).log().sum(1) + within.squeeze(1)
     return -total / 2
 
@@ -54,10 +63,10 @@ def log_jacobian(targets: Targets, rows: Data) -> Float[Tensor, " B"]:
     """What turns a log density of targets into one of rewards."""
     assert targets.scaling is not None
     _, slope = targets.scaling.invert(targets.values, targets.lowest)
-    return -(slope.log() * rows.weight.where(~rows.known, 1) * targets.counted).sum(1)
+    return -(slope.log() * rows.count * targets.counted).sum(1)
 
 
-def _trend_penalty(posterior: Posterior) -> Loss | float:
+def _trend_penalty(posterior: ExactPosterior) -> Loss | float:
     trend, prior = posterior.solution.mean.trend, posterior.prior.trend
     if trend is None or prior is None:
         return 0.0
@@ -71,20 +80,21 @@ def optimise(
     rows: Data,
     active: Bool[Tensor, "B 1"],
     effort: Effort,
-) -> tuple[Vector, Loss]:
+) -> Optimum:
     """Iterate from `start` in the `active` problems. This waits for the device at each step.
 
     The loss is that of the rewards themselves, so it compares fits under different warps.
     """
-    objective = _Objective(prior, plan, start, rows, standardise(rows, start.warped))
+    objective = _Objective(prior, plan, start, rows, prior.targets(rows, start.warped))
     assert objective.targets.scaling is not None
     active = active & objective.targets.scaling.varied
-    if plan is not None:
-        vector, loss = _descend(objective.newton, start.vector, active, effort, 1e-2)
-    else:
+    evaluate, steps, tolerance = objective.newton, int(effort), 1e-2
+    if plan is None:
         evaluate = partial(objective.quasi_newton, _QuasiNewton())
-        vector, loss = _descend(evaluate, start.vector, active, 4 * effort + 1, 1e-3)
-    return vector, loss - log_jacobian(objective.targets, rows).unsqueeze(1)
+        steps, tolerance = 4 * effort + 1, 1e-3
+    tolerance /= 10 if effort is Effort.EXHAUSTIVE else 1
+    found = _descend(evaluate, prior.parameters, start.vector, active, steps, tolerance)
+    return found._replace(loss=found.loss - log_jacobian(objective.targets, rows).unsqueeze(1))
 
 
 def scout(
@@ -95,10 +105,10 @@ def scout(
     active: Bool[Tensor, "B 1"],
 ) -> tuple[Vector, Loss]:
     """The better of two short descents: from `start`, and from `noisy_start`."""
-    vector, loss = optimise(prior, plan, start, rows, active, Effort.SCOUTING)
+    vector, loss, _ = optimise(prior, plan, start, rows, active, Effort.SCOUTING)
     if (noisy := noisy_start(prior)) is None:
         return vector, loss
-    other, other_loss = optimise(
+    other, other_loss, _ = optimise(
         prior, plan, replace(start, vector=noisy), rows, active, Effort.SCOUTING
     )
     better = active & (other_loss < loss) & (other != noisy).any(1, keepdim=True)
@@ -124,20 +134,22 @@ def with_replicate_noise(prior: Prior, vector: Vector, rows: Data, scale: Tensor
     raw = prior.modules.likelihood.noise_covar.raw_noise
     if not raw.requires_grad:
         return vector
-    repeats, scatter = rows.replicates
+    repeats, squares = rows.replicates
     slot, vector = prior.parameters.slot(raw), vector.clone()
-    vector[:, slot] = vector[:, slot].maximum((scatter / (repeats + 1) / 2 / scale**2).log())
+    vector[:, slot] = vector[:, slot].maximum((squares / (repeats + 1) / 2 / scale**2).log())
     return vector
 
 
-def second_opinion(posterior: Posterior, plan: NewtonPlan | None, where: Tensor) -> Vector:
+def second_opinion(posterior: ExactPosterior, plan: NewtonPlan | None, where: Tensor) -> Vector:
     """The posterior's parameters or, `where` that is more probable, a step from `noisy_start`."""
     prior, hyper = posterior.prior, posterior.hyper
     if (noisy := noisy_start(prior)) is None:
         return hyper.vector
     objective = _Objective(prior, plan, hyper, posterior.rows, posterior.solution.targets)
     if plan is not None:
-        noisy = noisy + newton_step(objective.condition(noisy), plan)
+        noisy = prior.parameters.within_bounds(
+            noisy + newton_step(objective.condition(noisy), plan)
+        )
     better = objective.loss(objective.condition(noisy)) < objective.loss(posterior)
     assert objective.targets.scaling is not None
     return noisy.where(better & where & objective.targets.scaling.varied, hyper.vector)
@@ -150,11 +162,11 @@ class _Objective(NamedTuple):
     rows: Data
     targets: Targets
 
-    def condition(self, vector: Vector) -> Posterior:
-        hyper = self.prior.bind(vector, self.start.frame, self.start.warped)
-        return Posterior.of(self.prior, hyper, self.rows, self.targets)
+    def condition(self, vector: Vector) -> ExactPosterior:
+        hyper = self.prior.moved(self.start, vector)
+        return ExactPosterior.of(self.prior, hyper, self.rows, self.targets)
 
-    def loss(self, posterior: Posterior) -> Loss:
+    def loss(self, posterior: ExactPosterior) -> Loss:
         """The negative log posterior, up to a constant."""
         vector, plan = posterior.hyper.vector, self.plan
         if plan is None:
@@ -173,17 +185,19 @@ class _Objective(NamedTuple):
             free = vector.detach().requires_grad_()
             loss = self.loss(self.condition(free))
             (gradient,) = torch.autograd.grad(loss.sum(), free)
-        gradient = gradient.nan_to_num_(0, 0, 0) * self.prior.parameters.free
-        return loss.detach(), memory.step(vector, gradient)
+        gradient = gradient.nan_to_num_(0, 0, 0)
+        movable = self.prior.parameters.movable(vector, gradient)
+        return loss.detach(), memory.step(vector, gradient * movable) * movable
 
 
 def _descend(
     evaluate: Callable[[Vector], tuple[Loss, Vector]],
+    parameters: Parameters,
     vector: Vector,
     active: Bool[Tensor, "B 1"],
     steps: int,
     tolerance: float,
-) -> tuple[Vector, Loss]:
+) -> Optimum:
     """Take each proposed step that lowers the loss, and shorten each that does not."""
     loss, step = evaluate(vector)
     loss = loss.nan_to_num(torch.inf)
@@ -191,13 +205,13 @@ def _descend(
         active = active & (step.abs().amax(1, keepdim=True) > tolerance)
         if not active.any():
             break
-        trial = torch.where(active, vector + step, vector)
+        trial = torch.where(active, parameters.within_bounds(vector + step), vector)
         trial_loss, trial_step = evaluate(trial)
         better = active & (trial_loss < loss)
         active = active & ~(better & (loss - trial_loss < tolerance / 10))
         vector, loss = trial.where(better, vector), trial_loss.where(better, loss)
         step = trial_step.where(better, step / 3)
-    return vector, loss
+    return Optimum(vector, loss, step * active)
 
 
 class _QuasiNewton:

@@ -1,0 +1,184 @@
+"""The first points, which are played before a policy has data to choose from."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from torchbandit.search.round import Round
+from torchbandit.spaces.arms import Arms
+from torchbandit.spaces.base import Actions, Domain
+from torchbandit.streams import Batch, Stream
+from torchbandit.tensors import as_count
+
+__all__ = ["Central", "Design", "Given", "Sobol", "Uniform"]
+
+# What chooses each of the first actions.
+Plan = Sequence[Callable[[Round], Actions]]
+
+# Without a size, a design has this many points, or enough for up to so many levels of a category.
+DEFAULT_SIZE, MOST_LEVELS = 5, 10
+MOST_POINTS = 100_000
+# `Central` spans a share of each side. With many sides the share shrinks to keep this diagonal.
+CENTRAL_WIDTHS, CENTRAL_DIAGONAL = (0.3, 0.6), 0.9
+
+
+class Design(ABC):
+    """Subclass it and define `plan` for a design of your own."""
+
+    # Whether each observation that was never asked for takes the place of a point.
+    counts_observations: ClassVar[bool] = True
+
+    @abstractmethod
+    def plan(self, space: Domain, stream: Stream, batch: Batch) -> Plan:
+        """For each point, a function from its round to its actions. `stream` is the design's."""
+
+
+@dataclass(frozen=True)
+class _Sized(Design):
+    size: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.size is not None:
+            object.__setattr__(self, "size", as_count(self.size, "a design's size", least=0))
+            if self.size > MOST_POINTS:
+                raise ValueError(f"a design has at most {MOST_POINTS:,} points, not {self.size:,}")
+
+    def _size(self, space: Domain) -> int:
+        levels = [min(own.stop - own.start, MOST_LEVELS) for own in space.encoding.categories]
+        size = max([DEFAULT_SIZE, *levels]) if self.size is None else self.size
+        return min(size, space.size or size)
+
+
+@dataclass(frozen=True)
+class Uniform(_Sized):
+    """`size` points drawn uniformly, and on a finite space without replacement."""
+
+    def plan(self, space: Domain, stream: Stream, batch: Batch) -> Plan:
+        return [Round.random] * self._size(space)
+
+
+@dataclass(frozen=True)
+class Sobol(_Sized):
+    """`size` evenly spread points: a scrambled Sobol set, shifted at random for each problem.
+
+    No level of a category comes twice before all have come. On a finite space each point goes to
+    the nearest action that has not been played. `Sobol(0)` is no design at all.
+    """
+
+    def plan(self, space: Domain, stream: Stream, batch: Batch) -> Plan:
+        size = self._size(space)
+        points = cache(lambda: self._placed(stream.spread(size, space.encoding.features), space))
+
+        def choose(turn: int, round: Round) -> Actions:
+            unit = points()[:, turn].clone()
+            levels = torch.zeros_like(unit)
+            for own in space.encoding.categories:
+                cycle, position = divmod(turn, count := own.stop - own.start)
+                order = stream.child(own.start, cycle).uniform(count).argsort(1)
+                levels[:, own] = unit[:, own] = (order == position).double()
+            if space.grid is None:
+                return round.first_allowed(unit)
+            arms = round.all_arms
+            return round.pick(arms, self._preference(round, unit, levels), cautious=False)
+
+        return [partial(choose, turn) for turn in range(size)]
+
+    def _placed(self, unit: Float[Tensor, "B n d"], space: Domain) -> Float[Tensor, "B n d"]:
+        return unit
+
+    def _preference(self, round: Round, unit: Tensor, levels: Tensor) -> Float[Tensor, "B M"]:
+        if isinstance(round.space, Arms) and not round.space.has_features:
+            return _lots(round)
+        arms = round.all_arms.x[0]
+        # The negated squared distance, less what all arms share.
+        return 2 * unit @ arms.T - arms.square().sum(1)
+
+
+@dataclass(frozen=True)
+class Central(Sobol):
+    """`Sobol` around the middle: over 60% of each side in two dimensions, and 30% from nine.
+
+    Corners are costly and teach the least. Arms are drawn at random, one for each level.
+    """
+
+    def _placed(self, unit: Float[Tensor, "B n d"], space: Domain) -> Float[Tensor, "B n d"]:
+        width = float(np.clip(CENTRAL_DIAGONAL / space.dimension**0.5, *CENTRAL_WIDTHS))
+        return 0.5 + (unit - 0.5) * width
+
+    def _preference(self, round: Round, unit: Tensor, levels: Tensor) -> Float[Tensor, "B M"]:
+        return torch.addmm(_lots(round), levels, round.all_arms.x[0].T)
+
+
+class GivenActions(Actions):
+    """With their `values` in the user's units, which decoding would round."""
+
+    values: Float[Tensor, "B dimension"]
+
+
+@dataclass(frozen=True)
+class Given(Design):
+    """These `points`, exactly and in this order, whatever has been observed before.
+
+    They take any form that `Bandit.observe` does: `[n, d]`, dicts, a DataFrame, or arms' numbers or
+    names. `[problems, n, d]` gives each problem its own. A point outside the space is refused.
+    """
+
+    points: Any
+    counts_observations = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "points", _plain(self.points))
+
+    def plan(self, space: Domain, stream: Stream, batch: Batch) -> Plan:
+        points, (x, arm) = space.identify(self.points)
+        if points.dim() > 3 or (points.dim() == 3 and len(points) != batch.total):
+            raise ValueError(
+                f"a design's points must have shape [n, {space.dimension}] or "
+                f"[{batch.total}, n, {space.dimension}], but have {list(points.shape)}"
+            )
+        if (outside := ((x < -1e-12) | (x > space.encoding.upper + 1e-12)).any(-1)).any():
+            raise ValueError(f"the design's point {points[outside][0].tolist()} is outside {space}")
+
+        def own(values: Tensor) -> Tensor:
+            values = batch.select(values) if points.dim() == 3 else values.unsqueeze(0)
+            return values.to(stream.device).expand(stream.problems, *values.shape[1:])
+
+        x = own(x.clamp(0 * space.encoding.upper, space.encoding.upper))
+        given, arms = own(points), None if arm is None else own(arm)
+
+        def choose(turn: int, round: Round) -> Actions:
+            actions = GivenActions(x[:, turn], None if arms is None else arms[:, turn])
+            actions.values = given[:, turn].clone()
+            return actions
+
+        return [partial(choose, turn) for turn in range(x.shape[1])]
+
+
+NONE = Uniform(0)
+
+
+def _lots(round: Round) -> Float[Tensor, "B M"]:
+    return round.stream.child("random").uniform(round.space.size or 0)
+
+
+def _plain(points: Any) -> Any:
+    """A copy in lists and dicts, which can be compared and saved."""
+    if hasattr(points, "columns"):
+        named = all(isinstance(name, str) for name in points.columns)
+        return points.to_dict("records") if named else points.to_numpy().tolist()
+    if isinstance(points, Mapping):
+        return {
+            name: own.tolist() if hasattr(own, "tolist") else own for name, own in points.items()
+        }
+    if hasattr(points, "tolist"):
+        return points.tolist()
+    return (
+        [_plain(point) for point in points] if isinstance(points, list | tuple | range) else points
+    )

@@ -1,0 +1,255 @@
+"""Decides, as observations arrive, when to extend the posterior and when to rebuild it."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from torchbandit.data import Data
+from torchbandit.gp.fits import Counts, Flags, Numbers, Refit
+from torchbandit.gp.kernels import InputMap
+from torchbandit.gp.low_rank import Basis, LowRankPosterior, find_basis
+from torchbandit.gp.newton import NewtonPlan, plan_newton
+from torchbandit.gp.posterior import ExactPosterior
+from torchbandit.gp.process import Hyperparameters, Prior
+from torchbandit.gp.transforms import Targets
+from torchbandit.protocols import Named
+from torchbandit.spaces.base import Actions
+
+# The factor of this many distinct observations takes 3 GiB.
+MOST_ROWS = 20_000
+# More new rows than this are quicker to factorise afresh than to append.
+MOST_APPENDED = 8
+# Continuous actions rarely repeat, so looking for replicates pays only on long horizons.
+FIRST_MERGE = 128
+# An observation leaves when forgetting has cut its share of the present variance to this.
+NEGLIGIBLE = 0.01
+# A learned rate of forgetting is unknown beforehand. This one is slow, and so keeps many rows.
+SLOW_FORGETTING = 0.002
+
+
+class GPState(NamedTuple):
+    """A posterior, with what schedules its upkeep.
+
+    The posterior is a pure function of its hyperparameters, its rows and these counts, which makes
+    resuming exact. The first `factored` rows went through Cholesky, and the rest were appended.
+    """
+
+    posterior: ExactPosterior
+    counts: Counts
+    factored: int
+    plan: NewtonPlan | None
+    basis: Basis | None
+
+    @staticmethod
+    def initial(prior: Prior) -> "GPState":
+        hyper = prior.initial()
+        rows = Data(Data.of(Actions(hyper.input_map.centre), count=0.0).table, prior.contexts)
+        plan, basis = plan_newton(prior) if prior.learns else None, find_basis(prior)
+        posterior = _condition(prior, hyper, rows, basis)
+        return GPState(posterior, Counts.initial(prior.problems), 0, plan, basis)
+
+    @property
+    def prior(self) -> Prior:
+        return self.posterior.prior
+
+    @property
+    def contexts(self) -> int:
+        return self.prior.contexts
+
+    def update(self, new: Data, told: Numbers, succeeded: Numbers) -> "GPState":
+        if not self.prior.learns:
+            return self._fixed(new)
+        new, counts = self.prior.with_stated_noise(new), self.counts.after(told, succeeded)
+        due = self.prior.model.fit.due(counts)
+        appendable = self.factored > 0 and new.n <= MOST_APPENDED
+        if appendable and not due.any():
+            return GPState(self.posterior.extended(new), counts, *self[2:])
+        return self._refitted(new, counts, due, appendable)
+
+    def require_room(self, new: list[Data]) -> None:
+        parts, bounded = [self.posterior.rows, *new], self.prior.forgets or self.basis is not None
+        if not bounded and sum(part.n for part in parts) > MOST_ROWS:
+            check_size(self.prior.with_stated_noise(Data.joined(parts)).merged())
+
+    def working_numbers(self, rounds: int, joint_points: int) -> int:
+        """The factors are how many tensors of each size are alive at once."""
+        prior, n = self.prior, self._most_rows(rounds)
+        arms, columns = (
+            0 if prior.arms is None else prior.arms.shape[1],
+            self.posterior.rows.table.shape[2],
+        )
+        if joint_points == arms and prior.tracks_arms and not prior.learns:
+            joint_points = 0  # All problems then share one root or basis.
+        numbers = 5 * joint_points**2 + 4 * joint_points * n
+        if self.basis is not None:
+            unmerged = min(rounds, 512 + 2 * arms)
+            return numbers + 5 * len(self.basis.functions) ** 2 + 4 * unmerged * columns
+        autograd = prior.profile is None or (prior.learns and self.plan is None)
+        squares = (16 if autograd else 6) + 8 * prior.forgets
+        numbers += squares * n**2 + 6 * n * columns + (8 if autograd else 3) * n * arms
+        return numbers + (0 if arms else 1024 * (columns + (n if prior.profile is None else 0)))
+
+    def to_arrays(self) -> Named:
+        hyper, rows = self.posterior.hyper, self.posterior.rows
+        return self._settings() | rows.to_arrays("rows") | {"probe": _probe(hyper, rows)}
+
+    def from_arrays(self, arrays: Mapping[str, np.ndarray]) -> "GPState | None":
+        prior, own = self.prior, self._settings()
+        stored = {name for name in arrays if not name.startswith(("rows.", "probe"))}
+        if stored != own.keys() or any(arrays[name].shape != own[name].shape for name in own):
+            return None
+
+        def tensor(name: str) -> Tensor:
+            return torch.tensor(arrays[name], device=prior.device)
+
+        parameters = prior.parameters
+        parts = [tensor(f"parameter.{name}") for name in parameters.named(parameters.initial)]
+        vector = torch.cat([part.view(prior.problems, -1) for part in parts], 1)
+        # What is not learned is the model's own, as it was supplied this time.
+        vector = vector.where(parameters.free > 0, parameters.initial)
+        input_map = InputMap(*(tensor(f"input_map.{name}") for name in InputMap._fields))
+        hyper = prior.bind(vector, input_map, tensor("warped"), tensor("step"))
+        rows = Data.from_arrays(arrays, "rows", prior.device)
+        if rows is None or rows.table.shape[2] != self.posterior.rows.table.shape[2]:
+            return None
+        if not torch.allclose(_probe(hyper, rows), tensor("probe"), 1e-9, 1e-12, equal_nan=True):
+            return None
+
+        counts = Counts(*(arrays[f"counts.{name}"] for name in Counts._fields))
+        factored = int(arrays["factored"])
+        first, later = rows[: factored or 1], rows[factored or 1 :]
+        fresh = np.maximum(counts.fresh - later.present.sum(1).numpy(force=True), 0)
+        posterior = self._rebuilt(hyper, first, counts._replace(fresh=fresh)).posterior
+        posterior = posterior.extended(later) if later.n else posterior
+        return self._replace(posterior=posterior, counts=counts, factored=factored)
+
+    def _settings(self) -> dict[str, Tensor | np.ndarray]:
+        """The part of the state whose size never changes."""
+        hyper = self.posterior.hyper
+        centre = hyper.input_map.centre
+        groups = {
+            "parameter": self.prior.parameters.named(hyper.vector),
+            "input_map": {
+                name: own.expand_as(centre) for name, own in hyper.input_map._asdict().items()
+            },
+            "counts": self.counts._asdict(),
+        }
+        named = {f"{group}.{key}": own for group in groups for key, own in groups[group].items()}
+        return named | {
+            "warped": hyper.warped,
+            "step": hyper.step,
+            "factored": np.array(self.factored),
+        }
+
+    def _fixed(self, new: Data) -> "GPState":
+        posterior = self.posterior
+        appended = posterior.rows.n + new.n - self.factored
+        patience = 512 if isinstance(posterior, LowRankPosterior) else 32
+        appendable = self.factored and new.n <= MOST_APPENDED
+        changes_form = self.basis is not None and new.any_known and not posterior.rows.any_known
+        if appendable and not changes_form and appended < max(patience, self.factored // 4):
+            return self._replace(posterior=posterior.extended(new))
+        rows = self._tidied(self._joined(new), None)
+        return self._rebuilt(self._remapped(posterior.hyper, rows, None), rows, self.counts)
+
+    def _refitted(self, new: Data, counts: Counts, due: Flags, appendable: bool) -> "GPState":
+        """The problems that are not `due` keep their model."""
+        old, prior = self.posterior, self.prior
+        rows = told = old.rows.appended(new) if appendable else self._joined(new)
+        repeats = prior.space.size is not None or prior.forgets or counts.distinct >= FIRST_MERGE
+        if (merging := due & repeats).any() or rows.n > 2 * counts.distinct.max():
+            rows = self._tidied(rows, prior.mask(merging))
+            left = rows.present.sum(1).numpy(force=True)
+            counts = counts._replace(distinct=np.where(merging, left, counts.distinct))
+        hyper = self._remapped(old.hyper, rows, due)
+        refit = Refit(old, self.plan, hyper, rows, told if appendable else None, counts, due)
+        hyper, targets, unwarped = prior.model.fit(refit)
+        return self._rebuilt(hyper, rows, counts.after_fit(due, unwarped), targets)
+
+    def _remapped(self, hyper: Hyperparameters, rows: Data, due: Flags | None) -> Hyperparameters:
+        prior = self.prior
+        if not prior.contexts:
+            return hyper
+        input_map = prior.input_map_for(rows)
+        if due is not None:
+            where, pairs = (
+                prior.mask(due).unsqueeze(-1),
+                zip(input_map, hyper.input_map, strict=True),
+            )
+            input_map = InputMap(*(new.where(where, old) for new, old in pairs))
+        return prior.bind(hyper.vector, input_map, hyper.warped, hyper.step)
+
+    def _tidied(self, rows: Data, where: Tensor | None) -> Data:
+        if (rate := self.posterior.hyper.rate) is not None:
+            age = rows.time.amax(1, keepdim=True) - rows.time
+            keep = (-2 * rate * age).exp() > NEGLIGIBLE
+            rows = rows.keeping(keep if where is None else keep | ~where)
+        rows = rows.merged(where)
+        if self.basis is None or rows.any_known:
+            check_size(rows)
+        return rows
+
+    def _joined(self, new: Data) -> Data:
+        return Data.joined([self.posterior.rows, new]) if self.factored else new
+
+    def _rebuilt(
+        self, hyper: Hyperparameters, rows: Data, counts: Counts, targets: Targets | None = None
+    ) -> "GPState":
+        settled = None
+        if counts.fresh.any():
+            # A problem that is not due keeps the scaling and trend of its own last fit.
+            later = rows.present.sum(1, keepdim=True) - rows.present.cumsum(1)
+            settled = later >= torch.from_numpy(counts.fresh).to(self.prior.device).unsqueeze(1)
+        posterior = _condition(self.prior, hyper, rows, self.basis, targets, settled)
+        return GPState(posterior, counts, rows.n, self.plan, self.basis)
+
+    def _most_rows(self, rounds: int) -> int:
+        forgetting, size = self.prior.model.forgetting, self.prior.space.size
+        if forgetting:
+            rate = SLOW_FORGETTING if forgetting == "learn" else forgetting
+            rounds = min(rounds, int(1.25 * math.log(NEGLIGIBLE) / math.log1p(-rate)) + 32)
+        elif size is not None and not self.contexts:
+            # Replicates merge, and a long run on many arms returns to a few of them.
+            return min(rounds, size + size // 4 + 32, MOST_ROWS)
+        if rounds > MOST_ROWS:
+            raise MemoryError(
+                f"{rounds:,} rounds are past the limit of {MOST_ROWS:,} distinct observations for "
+                f"an exact GP, and one problem would need about {56 * rounds**2 / 2**30:,.2f} GiB"
+            )
+        return rounds
+
+
+def check_size(rows: Data) -> None:
+    if rows.n > MOST_ROWS:
+        raise ValueError(
+            f"{rows.n:,} distinct observations are past the limit of {MOST_ROWS:,} for an exact "
+            "GP; use a set of Arms, on which replicates merge, or forgetting"
+        )
+
+
+def _probe(hyper: Hyperparameters, rows: Data) -> Tensor:
+    """A few numbers that move with the kernel and with the meaning of its parameters."""
+    inputs = rows.inputs[:, :8]
+    return torch.cat([hyper.kernel(inputs, inputs[:, :2]).flatten(1), hyper.noise], 1)
+
+
+def _condition(
+    prior: Prior,
+    hyper: Hyperparameters,
+    rows: Data,
+    basis: Basis | None,
+    targets: Targets | None = None,
+    settled: Bool[Tensor, "B n"] | None = None,
+) -> ExactPosterior:
+    """The form is ours to pick: both are exact."""
+    if basis is not None and not rows.any_known:
+        return LowRankPosterior.from_basis(prior, hyper, rows, basis)
+    posterior = ExactPosterior.of(prior, hyper, rows, targets, settled)
+    if prior.profile is None and posterior.factor.noise.isnan().any():
+        raise ValueError("the kernel is not positive semi-definite at the observed actions")
+    return posterior.tracking_arms()

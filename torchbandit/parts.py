@@ -1,0 +1,18 @@
+"""The parts of which a `GP` and a policy are put together. Each mechanism has a switch here."""
+
+from torchbandit.gp.fits import Converged, Online
+from torchbandit.gp.priors import BoTorchPriors, Priors
+from torchbandit.gp.transforms import Standardize, Warp
+from torchbandit.policies.ucb import DefaultAlpha
+from torchbandit.search.maximizer import Maximizer
+
+__all__ = [
+    "BoTorchPriors",
+    "Converged",
+    "DefaultAlpha",
+    "Maximizer",
+    "Online",
+    "Priors",
+    "Standardize",
+    "Warp",
+]

@@ -1,0 +1,104 @@
+"""From a score to the action that maximises it."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from torchbandit.ops.climb import Region
+from torchbandit.score import Points, Score, Values
+from torchbandit.search.candidates import GROUPS
+from torchbandit.search.risk import Cautious
+from torchbandit.spaces.base import Actions
+from torchbandit.spaces.mixed import Space
+from torchbandit.tensors import as_count, take
+
+if TYPE_CHECKING:
+    from torchbandit.search.round import Round
+
+# The score of a playable action is raised to this, so that it beats every barred one.
+LOWEST = -1e300
+DISCRETE_MOVES = 2
+
+
+@dataclass(frozen=True)
+class Maximizer:
+    """Scores every arm, or else screens 8 groups of candidates and climbs from the best of each.
+
+    Args:
+        candidates: How many points are screened. By default 160, or 384 above 12 features.
+        steps: Evaluations in each climb. By default 7 + d/4, and twice that for a plain function.
+        avoid_failures: Whether scores are lowered near trials that have failed.
+    """
+
+    candidates: int | None = None
+    steps: int | None = None
+    avoid_failures: bool = True
+
+    def __post_init__(self) -> None:
+        for name, least in (("candidates", 1), ("steps", 2)):
+            if getattr(self, name) is not None:
+                as_count(getattr(self, name), name, least)
+
+    def __call__(self, score: Score, round: "Round") -> Actions:
+        if (arms := round.posterior.arms) is not None:
+            if round.failures is None and round.barred is None:
+                return round.arm(score.best_arm(arms))
+            return round.pick(round.all_arms, score(arms))
+        x = self._climb(score, round)
+        if round.failures is None or (failed := round.failures.present.any(1, keepdim=True)).all():
+            return Actions(x)
+        # Problems that have never failed take the usual route, so not even rounding differs.
+        return Actions(x.where(failed, self._climb(score, replace(round, failures=None))))
+
+    def _climb(self, score: Score, round: "Round") -> Points:
+        space, features = round.space, round.space.encoding.features
+        count = self.candidates or (160 if features <= 12 else 384)
+        steps = self.steps or min(7 + features // 4, 30) * score.patience
+        grouped = round.grouped_candidates(-(-count // GROUPS))
+        candidates = grouped.flatten(1, 2)
+        if isinstance(space, Space) or round.barred is not None:
+            candidates = round.snap(candidates.double())
+        values = score.screen(candidates.float())
+        if round.failures is not None:
+            price = round.risk.price(values)
+            score = Cautious(score, round.risk, price)
+            values = values - round.risk(candidates.double()) * price
+        screened, best = (
+            round.allowed(Actions(candidates), values).view(-1, grouped.shape[2]).max(1)
+        )
+        starts = take(candidates.view(-1, *grouped.shape[2:]), best.unsqueeze(1))
+        starts = starts.view(-1, GROUPS, features).double()
+
+        region = Region(*round.layout.bounds, round.posterior.step_scale)
+        if isinstance(space, Space):
+            x, values = _ascend_mixed(space, score, starts, region, steps, round)
+        else:
+            x, values = score.ascend(starts, region, steps)
+        if round.barred is not None:
+            # A climb that ends on a barred action falls back on its start.
+            barred = round.is_barred(Actions(x))
+            x = starts.where(barred.unsqueeze(-1), x)
+            values = screened.view_as(values).where(barred, values.clamp_min(LOWEST))
+        return take(x, values.argmax(1, keepdim=True)).squeeze(1)
+
+
+def _ascend_mixed(
+    space: Space, score: Score, x: Points, region: Region, steps: int, round: "Round"
+) -> tuple[Points, Values]:
+    """Climb with whole numbers relaxed, round them, try discrete moves, and climb the reals."""
+
+    def climb(x: Points, kind: str, steps: int) -> tuple[Points, Values]:
+        moving = space.cached(kind, x.device, lambda: getattr(space, kind))
+        return score.ascend(x, region._replace(step_scale=region.step_scale * moving), steps)
+
+    if all(parameter.size is None for parameter in space.parameters.values()):
+        return climb(x, "continuous", steps)
+    # Where there are reals, the two climbs share the steps.
+    share = steps if space.size else steps // 2 + 1
+    if space.ordered.any():
+        x = space.snap(climb(x, "ordered", share)[0])
+    for _ in range(DISCRETE_MOVES):
+        moves = space.neighbours(x)
+        flat = moves.flatten(1, 2)
+        values, best = round.allowed(Actions(flat), score(flat)).view(moves.shape[:3]).max(2)
+        x = take(moves.flatten(0, 1), best.view(-1, 1)).view(x.shape)
+    return (x, values) if space.size else climb(x, "continuous", share)
