@@ -1,8 +1,10 @@
-"""Other libraries at their defaults, and a command that records their regret.
+"""Other libraries at their defaults, and a command that records their regret on the suite.
 
-    python -m benchmarks.peers --problems reported --peers optuna --seeds 3
+    python -m benchmarks.peers --problems reported --peer optuna --runs 8
 
-Runs already in the results file are skipped. Copies of one command share its runs between them.
+Runs already in the results file are skipped, so a stopped command can be run again. HEBO needs an
+environment of its own: `pip install --no-deps hebo`, then torch, gpytorch, jaxtyping, "numpy<2",
+"pandas<2.3", pymoo==0.6.1.3, scikit-learn, catboost, GPy and disjoint-set.
 
 A sequential peer is `peer(observe, dimension, rounds, seed, initial=None)`. It maximises
 `observe` over the unit cube and calls it `rounds` times. `initial` holds earlier points [n, d]
@@ -11,13 +13,9 @@ and rewards [n], which count towards the initial design of ten points but not to
 
 import argparse
 import json
-import sys
-import tempfile
 import time
-import traceback
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from itertools import product
@@ -26,17 +24,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 from jaxtyping import Float64
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from benchmarks.problems import PROBLEM_SETS, Problem
+from benchmarks.instances import RESULTS, Family
+from benchmarks.problems import HALVES, SUITE_ROUNDS, Problem, families
 
 Observe = Callable[[list[float]], float]
 Data = tuple[Float64[Tensor, "n d"], Float64[Tensor, " n"]]
 
-RESULTS = Path(__file__).parent / "results" / "peers.jsonl"
 ROUNDS = 100
 INITIAL_POINTS = 10
 RESTARTS, RAW_SAMPLES, UCB_BETA = 10, 512, 4.0
@@ -84,6 +80,21 @@ def bayesian_optimization(
         optimizer.register(point, reward)
     design = min(rounds, max(0, INITIAL_POINTS - len(optimizer.space)))
     optimizer.maximize(init_points=design, n_iter=rounds - design)
+
+
+def hebo(observe: Observe, dimension: int, rounds: int, seed: int) -> None:
+    """HEBO, which minimises, and draws from the global generators."""
+    from hebo.design_space.design_space import DesignSpace
+    from hebo.optimizers.hebo import HEBO
+
+    np.random.seed(seed)  # noqa: NPY002
+    torch.manual_seed(seed)
+    names = [f"x{i}" for i in range(dimension)]
+    space = DesignSpace().parse([{"name": x, "type": "num", "lb": 0, "ub": 1} for x in names])
+    optimizer = HEBO(space, scramble_seed=seed)
+    for _ in range(rounds):
+        suggestion = optimizer.suggest()
+        optimizer.observe(suggestion, np.array([[-observe(suggestion[names].iloc[0].tolist())]]))
 
 
 def _fitted_model(points: Float64[Tensor, "*B n d"], rewards: Float64[Tensor, "*B n"]) -> Any:
@@ -145,6 +156,8 @@ PEERS: dict[str, Callable[..., None]] = {
     "botorch-ucb": botorch_ucb,
     "botorch-logei": botorch_log_ei,
 }
+# HEBO cannot be installed beside the others, so the speed benchmarks leave it out.
+SUITE_PEERS = PEERS | {"hebo": hebo}
 
 
 def batched_botorch_decision(
@@ -208,7 +221,7 @@ def play(peer: str, problem: Problem, seed: int, rounds: int = ROUNDS) -> dict[s
         return value + problem.noise * random.standard_normal()
 
     with warnings.catch_warnings(action="ignore"):
-        PEERS[peer](observe, problem.dimension, rounds, seed)
+        SUITE_PEERS[peer](observe, problem.dimension, rounds, seed)
     return {
         "peer": peer,
         "version": version("botorch" if peer.startswith("botorch") else peer),
@@ -221,51 +234,54 @@ def play(peer: str, problem: Problem, seed: int, rounds: int = ROUNDS) -> dict[s
     }
 
 
-def read_results() -> list[dict[str, Any]]:
-    """Every recorded run."""
-    return [json.loads(line) for line in RESULTS.read_text(encoding="utf-8").splitlines()]
+def play_instance(peer: str, family: Family, run: int) -> dict[str, Any]:
+    """The suite's measures for one instance of a family."""
+    one = family.draw([run])
+    gap = float(one.gap)
+
+    def mean(x: Tensor) -> Tensor:
+        return one.at(x.unsqueeze(0))[0]
+
+    problem = Problem(family.name, family.dimension, family.noise * gap, mean, float(one.optimum))
+    start = time.process_time()
+    record = play(peer, problem, family.seed + run, SUITE_ROUNDS)
+    return {
+        "tool": peer,
+        "version": record["version"],
+        "problem": family.name,
+        "run": run,
+        "gap": gap,
+        "shortfall": record["simple_regret"] / gap,
+        "cumulative": record["cumulative_regret"] / SUITE_ROUNDS / gap,
+        "cpu_seconds": round(time.process_time() - start, 2),
+    }
 
 
-def _record_missing(problems: str, peers: list[str], seeds: int, locks: Path) -> int:
-    """Play the runs that are neither recorded nor under way, and return how many failed."""
-    failures = 0
-    for seed, name, peer in product(range(seeds), PROBLEM_SETS[problems], peers):
-        with suppress(Timeout), FileLock(locks / f"{peer}-{name}-{seed}", timeout=0):
-            if any(
-                (row["peer"], row["problem"], row["seed"]) == (peer, name, seed)
-                for row in read_results()
-            ):
-                continue
-            try:
-                line = json.dumps(play(peer, PROBLEM_SETS[problems][name], seed))
-            except Exception:
-                failures += 1
-                print(f"{peer} failed on {name}, seed {seed}", file=sys.stderr)
-                traceback.print_exc()
-                continue
-            with RESULTS.open("a", encoding="utf-8") as file:
-                file.write(line + "\n")
-            print(line, flush=True)
-    return failures
+def read_runs(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Record the peers' regret, on one thread.")
-    parser.add_argument("--problems", choices=PROBLEM_SETS, default="reported")
-    parser.add_argument("--peers", choices=PEERS, nargs="+", default=list(PEERS))
-    parser.add_argument("--seeds", type=int, default=3, help="run seeds 0 to SEEDS - 1")
+    from threadpoolctl import threadpool_limits
+
+    parser = argparse.ArgumentParser(description="Record a peer's regret, on one thread.")
+    parser.add_argument("--problems", choices=HALVES, default="reported")
+    parser.add_argument("--peer", choices=SUITE_PEERS, default="optuna")
+    parser.add_argument("--runs", type=int, default=8, help="play instances 0 to RUNS - 1")
+    parser.add_argument("--out", type=Path, help="by default, results/regret-PEER.jsonl")
     arguments = parser.parse_args()
 
-    locks = Path(tempfile.gettempdir()) / "torchbandit-peer-locks"
-    RESULTS.parent.mkdir(exist_ok=True)
-    RESULTS.touch()
+    path = arguments.out or RESULTS / f"regret-{arguments.peer}.jsonl"
+    path.touch()
+    done = {(row["run"], row["problem"]) for row in read_runs(path)}
     torch.set_num_threads(1)
     with threadpool_limits(1):
-        for peer in arguments.peers:  # Keep imports out of the first run's time.
-            play(peer, PROBLEM_SETS["classic"]["branin"], seed=0, rounds=INITIAL_POINTS + 1)
-        failures = _record_missing(arguments.problems, arguments.peers, arguments.seeds, locks)
-    if failures:
-        sys.exit(f"{failures} runs failed and were not recorded")
+        for run, family in product(range(arguments.runs), families(arguments.problems)):
+            if (run, family.name) not in done:
+                line = json.dumps(play_instance(arguments.peer, family, run))
+                with path.open("a", encoding="utf-8") as file:
+                    file.write(line + "\n")
+                print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ import torch
 from threadpoolctl import threadpool_limits
 
 import torchbandit as tb
-from benchmarks.tuning_tasks import LDA, TASKS, Task
+from benchmarks.grids import LDA
+from benchmarks.tuning_tasks import TASKS, Task
 
 RESULTS = Path(__file__).parent / "results" / "tuning_peers.jsonl"
 TRIALS = 50

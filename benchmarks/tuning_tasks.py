@@ -14,8 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVR
 
 import torchbandit as tb
-
-LDA = Path(__file__).parents[2] / "shared" / "data" / "lda.csv"
+from benchmarks.grids import LDA
 
 
 class Task(NamedTuple):
