@@ -55,17 +55,28 @@ def test_a_tally_counts_only_the_rewards_that_came(device):
     assert tally.count.tolist() == [[2, 0, 1], [3, 0, 1]]
     np.testing.assert_allclose(tally.mean.cpu(), [[1e9 + 2, 0, 7], [2 / 3, 0, 1]], rtol=1e-15)
     np.testing.assert_allclose(tally.scatter.cpu(), [[2, 0, 0], [2 / 3, 0, 0]])
-    assert tally.binary.tolist() == [False, True]
+    assert (tally.binary, tally.bounds) == (False, None)
 
 
 def test_the_mixture_has_expectation_one_at_the_true_rates():
     ones = torch.cartesian_prod(torch.arange(31.0), torch.arange(21.0)).double()
-    count = torch.ones(len(ones), dtype=torch.float64)
-    leader = evidence.bounded(30 * count, ones[:, 0] / 30, 1)
-    rival = evidence.bounded(20 * count, ones[:, 1] / 20, -1)
-    mixture = evidence.log_mixture(leader, rival, 0.1 * count[:, None], 0.05).exp()[:, 0]
+    count = doubles(30, 20)[:, None].expand(2, len(ones))
+    mixture = evidence.bounded(count, evidence.log_payoff_of_ones(ones.T), binary=True)
+    wealth = mixture.log(doubles(0.1)[None], doubles(0.15)[None]).exp()[:, 0]
     chance = stats.binom.pmf(ones, [30, 20], [0.1, 0.15]).prod(1)
-    assert mixture.numpy() @ chance == pytest.approx(1)
+    assert wealth.numpy() @ chance == pytest.approx(1)
+
+
+def test_the_mixture_has_expectation_one_for_skewed_rewards():
+    values, chances = doubles(0, 0.03, 1), doubles([0.9, 0.09, 0.01], [0.5, 0.2, 0.3])
+    outcomes = torch.cartesian_prod(*[torch.arange(3)] * 6)
+    arm = torch.tensor([0, 0, 0, 0, 1, 1])
+    cells = (arm * len(outcomes) + torch.arange(len(outcomes))[:, None]).flatten()
+    payoff = evidence.log_payoff(values[outcomes].flatten(), cells, 2 * len(outcomes))
+    count = doubles(4, 2)[:, None].expand(2, len(outcomes))
+    mixture = evidence.bounded(count, payoff.unflatten(0, (2, -1)), binary=False)
+    wealth = mixture.log(*(chances @ values).view(2, 1, 1)).exp()[:, 0]
+    assert wealth @ chances[arm, outcomes].prod(1) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("direction", [1, -1, None])
@@ -86,11 +97,10 @@ def test_the_bound_on_the_noise_holds_at_all_times_and_closes_in():
 @pytest.mark.parametrize(("first", "visitors"), [(200, (10_000, 10_000)), (3, (40, 100_000))])
 def test_the_rule_stops_just_where_a_fine_grid_of_null_rates_says(first, visitors):
     def least(second):
-        counts = doubles(*visitors)[:, None]
-        leader = evidence.bounded(counts[1], second / counts[1], 1)
-        rival = evidence.bounded(counts[0], first / counts[0], -1)
+        payoff = evidence.log_payoff_of_ones(doubles(second, first)[:, None])
+        mixture = evidence.bounded(doubles(*visitors[::-1])[:, None], payoff, binary=True)
         grid = torch.linspace(0, 0.5, 20_001, dtype=torch.float64)[None]
-        return evidence.log_mixture(leader, rival, grid, 0.001).min()
+        return mixture.log(grid, grid + 0.001).min()
 
     seconds = np.arange(first * visitors[1] // visitors[0], visitors[1] // 2, visitors[1] // 2000)
     tally = Tally.of_counts(np.c_[0 * seconds + first, seconds], [visitors] * len(seconds))
@@ -136,7 +146,13 @@ def ever_stops(rule, rewards):
     mean = torch.tensor(rewards).cumsum(1) / count
     scatter = torch.tensor(rewards**2).cumsum(1) - count * mean**2
     parts = [part[:, 1::5].flatten(0, 1) for part in (count, mean, scatter)]
-    verdict = rule.check(Tally(*parts, torch.zeros(len(parts[0]), dtype=torch.bool)))
+    tally = Tally(*parts)
+    if rule.bounds:
+        unit = torch.tensor((rewards - rule.bounds[0]) / np.ptp(rule.bounds)).flatten()
+        each = evidence.log_payoff(unit, torch.arange(len(unit)), len(unit))
+        payoff = each.unflatten(0, rewards.shape).cumsum(1)[:, 1::5].flatten(0, 1)
+        tally = tally._replace(bounds=rule.bounds, log_payoff=payoff)
+    verdict = rule.check(tally)
     stop, arm = (part.view(len(rewards), -1) for part in verdict)
     stopped, when = stop.max(1, keepdim=True)
     return arm.gather(1, when).where(stopped, -1).squeeze(1).numpy()
@@ -145,7 +161,7 @@ def ever_stops(rule, rewards):
 @pytest.mark.parametrize("noise", [None, 5.0])
 def test_gaussian_arms_of_unequal_noise(noise):
     rewards = np.random.default_rng(0).normal(0, [5, 1], (200, 500, 2))
-    rule = StoppingRule(0.1, noise=noise)
+    rule = StoppingRule(0.1, noise=noise, rewards="gaussian")
     assert (ever_stops(rule, rewards) >= 0).mean() <= 0.1
     assert (ever_stops(rule, rewards[:20] + np.array([0, 3])) == 1).all()
 
@@ -154,11 +170,11 @@ def test_bounds_keep_the_error_under_a_rare_disaster():
     risky = np.where(np.random.default_rng(0).random((50, 1500)) < 0.95, 1.0, -100.0)
     rewards = np.stack([risky, np.full_like(risky, 0.5)], -1)
     assert (ever_stops(StoppingRule(bounds=(-100, 1)), rewards) == 1).all()
-    assert not (ever_stops(StoppingRule(), rewards) == 0).any()
+    assert not (ever_stops(StoppingRule(rewards="gaussian"), rewards) == 0).any()
 
 
 @pytest.mark.parametrize(
-    "rule", [StoppingRule(), StoppingRule(noise=1), StoppingRule(bounds=(0, 1))]
+    "rule", [StoppingRule(rewards="gaussian"), StoppingRule(noise=1), StoppingRule(bounds=(0, 1))]
 )
 def test_a_bandit_stops_in_its_own_direction_once_every_arm_is_known(rule, device):
     bandit = tb.Bandit(tb.Space(a=tb.Int(1, 3)), minimize=True, device=device)
@@ -173,8 +189,8 @@ def test_a_bandit_stops_in_its_own_direction_once_every_arm_is_known(rule, devic
 def test_each_problem_of_a_batch_gets_its_own_verdict(device):
     bandit = tb.Bandit(tb.Arms(2), problems=3, device=device)
     noise = np.random.default_rng(0).normal(size=80)
-    bandit.observe([0, 1] * 40, [[1, 0] * 40, noise, noise + np.tile([0, 9], 40)])
-    stop, arm = StoppingRule().check(bandit)
+    bandit.observe([0, 1] * 40, noise + np.tile([[9, 0], [0, 0], [0, 9]], 40))
+    stop, arm = StoppingRule(rewards="gaussian").check(bandit)
     assert stop.tolist() == [True, False, True]
     assert arm[[0, 2]].tolist() == [0, 1]
 
@@ -183,7 +199,7 @@ def test_noiseless_arms_need_one_pull_each():
     bandit = tb.Bandit(tb.Arms(3))
     bandit.observe([0, 1, 2], [0.3, 0.31, 0.2])
     assert StoppingRule(noise=0).check(bandit) == (True, 1)
-    assert not StoppingRule().check(bandit).stop
+    assert not StoppingRule(rewards="gaussian").check(bandit).stop
 
 
 def test_an_ab_test_in_bulk():
@@ -252,10 +268,48 @@ def test_bad_counts_are_refused_and_change_nothing(arguments, message):
     assert test.visitors == test.conversions == {"A": 0, "B": 0}
 
 
-def out_of_bounds():
+def told(*rewards):
     bandit = tb.Bandit(tb.Arms(2))
-    bandit.observe([0], [7.0])
-    StoppingRule(bounds=(1, 5)).check(bandit)
+    bandit.observe([0] * len(rewards), rewards)
+    return bandit
+
+
+@pytest.mark.parametrize("rewards", [(0.0, 0.0), (0.0, 1.0), (0.3, 2.5)])
+def test_the_kind_of_rewards_is_asked_for_and_never_guessed(rewards):
+    for data in (told(*rewards), Tally.of(told(*rewards)), tb.Bandit(tb.Arms(2))):
+        with pytest.raises(ValueError, match=r'(?s)"binary".*bounds=.*noise=.*"gaussian"'):
+            StoppingRule(tolerance=0.1).check(data)
+
+
+def test_rewards_declared_binary_are_judged_as_their_counts(device):
+    ones = np.arange(20, 60, 4)
+    bandit = tb.Bandit(tb.Arms(2), problems=len(ones), device=device)
+    rewards = np.arange(100) < np.stack([0 * ones + 20, ones], 1)[..., None]
+    bandit.observe([0] * 100 + [1] * 100, rewards.reshape(-1, 200).astype(float))
+    expected = StoppingRule().check(Tally.of_counts(rewards.sum(2), [[100, 100]] * len(ones))).stop
+    assert 0 < expected.sum() < len(ones)
+    assert StoppingRule(rewards="binary").check(bandit).stop.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("minimise", [False, True])
+def test_bounds_gain_from_a_small_variance(minimise, device):
+    steady = np.random.default_rng(0).normal([0.48, 0.52], 0.01, (200, 2))
+    coins = np.arange(200)[:, None] < [96, 104]
+    bandit = tb.Bandit(tb.Arms(2), problems=2, minimize=minimise, device=device)
+    bandit.observe([0, 1] * 200, 10 * np.stack([steady.ravel(), coins.ravel()]) - 3)
+    stop, arm = StoppingRule(bounds=(-3, 7)).check(bandit)
+    assert stop.tolist() == [True, False]
+    assert arm.tolist() == [1 - minimise] * 2
+
+
+def test_zeros_end_a_test_only_once_they_rule_out_a_rare_reward():
+    rule = StoppingRule(tolerance=0.1, bounds=(0, 100))
+    for pulls, stops in ((2900, False), (6000, True)):
+        # With 2,900 pulls, an arm of mean 0.1 pays nothing 5.5% of the time.
+        test = tb.ABTest(tolerance=0.1, bounds=(0, 100))
+        test.tell(["A", "B"] * pulls, np.zeros(2 * pulls))
+        assert test.done == stops
+    assert not rule.check(told(*[0.0] * 50)).stop
 
 
 @pytest.mark.parametrize(
@@ -269,7 +323,20 @@ def out_of_bounds():
         (lambda: StoppingRule().check(tb.Bandit(tb.Box(0, 1))), "finite set"),
         (lambda: probability_best(tb.Bandit(tb.Box(0, 1))), "finite set"),
         (lambda: StoppingRule().check(tb.Bandit(tb.Arms(2), model=tb.GP(forgetting=0.1))), "drift"),
-        (out_of_bounds, "outside the bounds"),
+        (lambda: StoppingRule(bounds=(1, 5)).check(told(7.0)), "outside the bounds"),
+        (lambda: StoppingRule(bounds=500), "two finite numbers"),
+        (lambda: StoppingRule(bounds=(0, math.inf)), "two finite numbers"),
+        (lambda: StoppingRule(rewards="revenue"), '"binary" or "gaussian"'),
+        (lambda: StoppingRule(rewards="binary", noise=1), "not both"),
+        (lambda: StoppingRule(rewards="gaussian", bounds=(0, 1)), "not both"),
+        (lambda: StoppingRule(rewards="binary").check(told(0, 1, 0.5)), "0 or 1, but one is 0.5"),
+        (lambda: StoppingRule(rewards="binary").check(told(0, 2)), "0 or 1, but one is 2"),
+        (lambda: StoppingRule(rewards="gaussian").check(Tally.of_counts([1], [2])), "0 or 1"),
+        (lambda: StoppingRule(bounds=(1, 5)).check(Tally.of_counts([1], [2])), "0 or 1"),
+        (lambda: StoppingRule(bounds=(0, 5)).check(Tally.of(told(1), (0, 9))), "not made for"),
+        (lambda: StoppingRule(noise=0.1).check(told(0.5, 0.4, 100)), "contradicts noise=0.1"),
+        (lambda: StoppingRule(noise=0).check(told(0.5, 0.501)), "contradicts noise=0"),
+        (lambda: shares(Tally.of(told(0, 1))), "of_counts"),
     ],
 )
 def test_bad_settings_are_refused(make, message):

@@ -2,7 +2,16 @@
 
 from torchbandit.identify.allocation import shares
 from torchbandit.identify.beliefs import expected_loss, probability_best
+from torchbandit.identify.lift import Lift
 from torchbandit.identify.stopping import StoppingRule, Verdict
 from torchbandit.identify.tally import Tally
 
-__all__ = ["StoppingRule", "Tally", "Verdict", "expected_loss", "probability_best", "shares"]
+__all__ = [
+    "Lift",
+    "StoppingRule",
+    "Tally",
+    "Verdict",
+    "expected_loss",
+    "probability_best",
+    "shares",
+]

@@ -1,33 +1,40 @@
-"""A/B tests on conversions."""
+"""A/B tests on conversions, or on an amount such as revenue per visitor."""
 
-from collections.abc import Hashable, Iterable, Mapping
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
+import pandas as pd
+import torch
 from jaxtyping import Float
-from scipy.special import betainc
+from torch import Tensor
 
+from torchbandit.files import FilePath
+from torchbandit.identify import ab_file, chances
 from torchbandit.identify.allocation import shares
+from torchbandit.identify.lift import Lift, lifts
 from torchbandit.identify.stopping import StoppingRule
-from torchbandit.identify.tally import Tally
+from torchbandit.identify.tally import Bounds, Tally, check_counts
+from torchbandit.identify.totals import CONVERSIONS, VISITORS, Totals, span
 from torchbandit.streams import Stream
-from torchbandit.tensors import CPU, as_double
+from torchbandit.tensors import CPU, as_double, as_scalar
 
 MOST_ARMS = 200
-# Posteriors are integrated over at least this many standard deviations on either side of each,
-# with at least this many points to a standard deviation.
-SPAN, DENSITY = 12, 20
 
 
 class ABTest:
-    """Which of some named variants converts best. Look at it as often as you like.
+    """Which of some named variants converts best, or earns most. Look as often as you like.
 
     Args:
-        names: Two or more, such as texts or group numbers.
+        names: Two or more, such as texts or group numbers. Lifts are over the first by default.
         error: The most that the chance may be of ever naming a wrong winner.
-        tolerance: A difference in conversion rate that is too small to matter, such as 0.002 for
-            0.2 percentage points. Without one, a test of equal variants goes on for ever.
+        tolerance: A difference in conversion rate, or in value per visitor, that is too small to
+            matter, such as 0.002 for 0.2 percentage points. Without one, a test of equal variants
+            goes on for ever.
         seed: For `ask`.
+        bounds: The least and the most that one visitor can be worth, such as (0, 500) for revenue.
+            Choose them before the test. Without them, each visitor converts (1) or does not (0).
     """
 
     def __init__(
@@ -36,46 +43,119 @@ class ABTest:
         error: float = 0.05,
         tolerance: float = 0.0,
         seed: int = 0,
+        *,
+        bounds: Bounds | None = None,
     ) -> None:
         labels = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else []
         if not 2 <= len(set(labels)) == len(labels) <= MOST_ARMS:
             raise ValueError(
                 f"a test needs 2 to {MOST_ARMS} different names, such as ['A', 'B'], not {names!r}"
             )
-        if tolerance >= 1:
-            raise ValueError(f"tolerance is a difference of rates, below 1, not {tolerance!r}")
-        self.names, self.rule = labels, StoppingRule(error, tolerance)
-        self.conversions, self.visitors = dict.fromkeys(labels, 0), dict.fromkeys(labels, 0)
+        self.names = labels
+        self.rule = StoppingRule(as_scalar(error), as_scalar(tolerance), bounds=bounds)
+        self._totals = Totals.empty(len(labels), self.rule.bounds)
+        low, high = self.bounds or (0, 1)
+        if tolerance >= high - low:
+            what = "values within the bounds" if self.bounds else "rates"
+            raise ValueError(
+                f"tolerance is a difference of {what}, below {high - low:g}, not {tolerance!r}"
+            )
         # NumPy's generator would repeat the numbers of a user's simulation that has the same seed.
-        self._stream = Stream.seeded(seed, range(1)).child("variants")
+        self._seed, self._stream = seed, Stream.seeded(seed, range(1)).child("variants")
 
     def observe(self, name: Hashable, conversions: Any, visitors: Any) -> None:
-        """Add new visitors, and how many of them converted, to a variant's totals.
+        """Add a batch of new visitors to a variant's totals.
 
-        Both are numbers, or both are lists of equal length, such as one entry for each day.
+        Args:
+            conversions: How many of them converted. In a test with bounds, a list of what each one
+                who converted was worth; the others count as 0.
+            visitors: How many there were. Without bounds, this and `conversions` may be lists of
+                equal length, such as one entry for each day.
+
+        Raises:
+            ValueError: The name is unknown or the numbers are impossible. Nothing is added.
         """
-        if name not in self.visitors:
-            raise ValueError(f"there is no variant named {name!r}; the names are {self.names}")
-        converted = as_double(conversions, "conversions", CPU).flatten()
-        seen = Tally.of_counts(converted, as_double(visitors, "visitors", CPU).flatten()).count
-        self.conversions[name] += int(converted.sum())
-        self.visitors[name] += int(seen.sum())
+        index, totals = self._index(name), self._totals
+        converted, seen = _numbers(conversions, "conversions"), _numbers(visitors, "visitors")
+        if self.bounds is None:
+            check_counts(converted.flatten(), seen.flatten())
+            new = torch.zeros_like(totals.now)
+            new[index] = torch.stack([seen.sum(), converted.sum()])
+        else:
+            if converted.dim() != 1 or seen.dim():
+                raise ValueError(
+                    "a test with bounds needs each buyer's own value, since a total hides their "
+                    "variance: give a list of them and one number of visitors, such as "
+                    f"observe({name!r}, [19.9, 250], visitors=100)"
+                )
+            if not (seen.frac() == 0 and seen >= len(converted)):
+                raise ValueError(
+                    f"visitors must be a whole number of at least the {len(converted)} who "
+                    f"converted, not {seen:g}"
+                )
+            new = totals.of_values(torch.full_like(converted, index).long(), converted)
+            if others := seen - len(converted):
+                zero = seen.new_zeros(1)
+                new = new + others * totals.of_values(zero.long() + index, zero)
+        self._totals = totals.plus(new)
 
-    def tell(self, name: Hashable, converted: Any) -> None:
-        """Add one visitor who converted (1) or did not (0), or a list of them."""
-        outcomes = as_double(converted, "converted", CPU)
-        self.observe(name, outcomes, outcomes.new_ones(outcomes.shape))
+    def tell(self, name: Any, converted: Any) -> None:
+        """Add one visitor, or a list of them.
+
+        Args:
+            name: The variant that they saw, or a column that has each one's, in order of arrival.
+            converted: 1 or 0 for whether each converted. In a test with bounds, what each was
+                worth, which is 0 for one who bought nothing.
+
+        Raises:
+            ValueError: A name is unknown or a value is impossible. Nothing is added.
+        """
+        values, totals = _numbers(converted, "converted").flatten(), self._totals
+        if getattr(name, "ndim", 0) or isinstance(name, list):
+            column = name if isinstance(name, list) else name.tolist()
+            if len(column) != len(values):
+                raise ValueError(f"there are {len(column)} names for {len(values)} visitors")
+            indices = {label: self._index(label) for label in dict.fromkeys(column)}
+            variant = values.new_tensor([indices[label] for label in column]).long()
+            # Their order is known, so the history can show the test as it went.
+            size = span(sum(self.visitors.values()) + len(values))
+        else:
+            variant, size = torch.full_like(values, self._index(name)).long(), len(values) + 1
+        for part in zip(variant.split(size), values.split(size), strict=True):
+            totals = totals.plus(totals.of_values(*part))
+        self._totals = totals
 
     def ask(self) -> Hashable:
         """The variant to show the next visitor, drawn from `shares`."""
         self._stream = self._stream.child("next")
-        edges = np.cumsum(list(self.shares.values()))[:-1]
-        return self.names[edges.searchsorted(self._stream.uniform().item())]
+        edges = shares(self._tally(), self.rule.tolerance).cumsum(0)[:-1]
+        return self.names[int((edges < self._stream.uniform()).sum())]
+
+    @property
+    def bounds(self) -> Bounds | None:
+        """The least and the most that a visitor can be worth, or None in a test of conversions."""
+        return self._totals.bounds
+
+    @property
+    def visitors(self) -> dict[Hashable, int]:
+        """How many have seen each variant."""
+        return self._named(self._totals.now[:, VISITORS].long())
+
+    @property
+    def conversions(self) -> dict[Hashable, int]:
+        """How many of each variant's visitors had a value other than 0."""
+        return self._named(self._totals.now[:, CONVERSIONS].long())
+
+    @property
+    def means(self) -> dict[Hashable, float]:
+        """Each variant's conversion rate or value per visitor; NaN before its first visitor."""
+        tally = self._tally()
+        return self._named(tally.mean.where(tally.count > 0, torch.nan))
 
     @property
     def shares(self) -> dict[Hashable, float]:
         """The split of the next visitors that ends the test soonest. Any other is as valid."""
-        return self._named(shares(self._tally(), self.rule.tolerance).numpy())
+        return self._named(shares(self._tally(), self.rule.tolerance))
 
     @property
     def winner(self) -> Hashable | None:
@@ -85,74 +165,175 @@ class ABTest:
 
     @property
     def done(self) -> bool:
+        """Whether there is a winner."""
         return self.winner is not None
 
     @property
     def probability_best(self) -> dict[Hashable, float]:
-        """Under uniform priors on the rates. A threshold on it is no stopping rule: see `done`."""
-        return self._named(self._beliefs()[0])
+        """Under uniform priors on rates, or a normal approximation for values within bounds.
+
+        A threshold on it is no stopping rule: see `done`.
+        """
+        return self._named(self._chances()[0])
 
     @property
     def expected_loss(self) -> dict[Hashable, float]:
-        """The conversion rate that settling on each variant now gives up, on average."""
-        return self._named(self._beliefs()[1])
+        """The conversion rate or value per visitor that settling on each variant now gives up."""
+        return self._named(self._chances()[1])
+
+    def lift(
+        self, name: Hashable = None, baseline: Hashable = None, *, relative: bool = False
+    ) -> Lift:
+        """How much better a variant is than the baseline, as `(estimate, low, high)`.
+
+        The chance that any variant's true lift over this baseline is ever outside its interval is
+        at most `error`, however often you look and whenever you stop.
+
+        Args:
+            name: The variant. Of two, it is by default the one that is not the baseline.
+            baseline: By default the first variant.
+            relative: Give the ratio of the means less 1, so that 0.2 is 20%, in place of their
+                difference. `high` is infinite while the baseline's mean might be 0.
+
+        Raises:
+            ValueError: A name is unknown or missing, or a relative lift has negative bounds.
+        """
+        base, arms = self._compared(name, baseline)
+        if len(arms) > 1:
+            raise ValueError(f"say which variant's lift you want, of {self.names}")
+        return Lift(*lifts(self._tally(), arms, base, self.rule.error, relative)[0].tolist())
+
+    def lift_history(
+        self, name: Hashable = None, baseline: Hashable = None, *, relative: bool = False
+    ) -> pd.DataFrame:
+        """`lift` as it stood at up to 128 times, of one variant or by default of all.
+
+        Returns:
+            The columns `variant`, `visitors` (of the whole test), `estimate`, `low` and `high`.
+        """
+        base, arms = self._compared(name, baseline)
+        tally = self._totals.tally(torch.stack(self._totals.history))
+        values = lifts(tally, arms, base, self.rule.error, relative)
+        rows = [
+            (self.names[arm], visitors, *lift)
+            for arm, own in zip(arms, values.transpose(0, 1).tolist(), strict=True)
+            for visitors, lift in zip(tally.count.sum(1).long().tolist(), own, strict=True)
+            if visitors
+        ]
+        return pd.DataFrame(rows, columns=["variant", "visitors", *Lift._fields])
+
+    def save(self, path: FilePath) -> None:
+        """Write the test to one JSON file. A crash leaves the old file or the new one.
+
+        Raises:
+            ValueError: A name is not a text, a number or a tuple of those.
+        """
+        test = {
+            "names": self.names,
+            "error": float(self.rule.error),
+            "tolerance": float(self.rule.tolerance),
+            "bounds": self.bounds,
+            "seed": int(self._seed),
+            "draws": str(self._stream.salt),
+            "history": [sums.tolist() for sums in self._totals.history],
+        }
+        ab_file.write(path, test)
+
+    @classmethod
+    def load(cls, path: FilePath) -> "ABTest":
+        """Open a saved test, which goes on exactly as if it had never stopped.
+
+        Raises:
+            ValueError: The file is damaged, is not an A/B test or has a newer format.
+        """
+        saved = ab_file.read(path)
+        test = cls(**{key: saved[key] for key in ("names", "error", "tolerance", "seed", "bounds")})
+        test._stream = replace(test._stream, salt=int(saved["draws"]))
+        test._totals = Totals(test.bounds, _numbers(saved["history"], "history").unbind())
+        return test
 
     def summary(self) -> str:
         """The state of the test in plain words."""
-        chances, losses = self._beliefs()
-        winner, tolerance, likeliest = self.winner, self.rule.tolerance, int(chances.argmax())
-        if winner is not None:
-            claim = "It converts best"
-            if tolerance:
-                claim = f"No other variant beats it by more than {_points(tolerance)}"
-            verdict = (
-                f"Stop and choose {winner}. {claim}. However often you have looked, this test "
-                f"names a wrong winner at most {100 * self.rule.error:g}% of the time."
-            )
-        elif unseen := [str(name) for name, seen in self.visitors.items() if not seen]:
-            verdict = f"Keep going: there are no visitors yet for {', '.join(unseen)}."
-        else:
-            verdict = (
-                f"Keep going: there is no winner yet. {self.names[likeliest]} looks best, and "
-                f"choosing it now would give up {_points(losses[likeliest])} on average."
-            )
-        lines = [verdict]
-        for name, chance in zip(self.names, chances, strict=True):
-            converted, seen = self.conversions[name], self.visitors[name]
-            line = f"  {name}: {converted:,} of {seen:,} converted"
-            if all(self.visitors.values()):
-                line += f" ({converted / seen:.2%}); chance of being the best {_chance(chance)}"
+        (chance, losses), visitors, conversions = self._chances(), self.visitors, self.conversions
+        lines = [self._verdict(int(chance.argmax()), losses)]
+        for index, (name, mean) in enumerate(self.means.items()):
+            line = f"  {name}: {conversions[name]:,} of {visitors[name]:,} converted"
+            if all(visitors.values()):
+                line += f" ({_amount(mean)} a visitor)" if self.bounds else f" ({mean:.2%})"
+                line += f"; chance of being the best {_chance(chance[index].item())}"
             lines.append(line)
-        return "\n".join(lines)
+        return "\n".join(lines + self._lift_lines() if all(visitors.values()) else lines)
 
     __repr__ = summary
 
+    def _verdict(self, likeliest: int, losses: Float[Tensor, " M"]) -> str:
+        if (winner := self.winner) is not None:
+            claim = "It has the highest value per visitor" if self.bounds else "It converts best"
+            if tolerance := self.rule.tolerance:
+                claim = f"No other variant beats it by more than {self._difference(tolerance)}"
+            return (
+                f"Stop and choose {winner}. {claim}. However often you have looked, this test "
+                f"names a wrong winner at most {100 * self.rule.error:g}% of the time."
+            )
+        if unseen := [str(name) for name, seen in self.visitors.items() if not seen]:
+            return f"Keep going: there are no visitors yet for {', '.join(unseen)}."
+        if not any(self.conversions.values()):
+            return "Keep going: there is no winner yet, and no visitor has converted."
+        return (
+            f"Keep going: there is no winner yet. {self.names[likeliest]} looks best, and choosing "
+            f"it now would give up {self._difference(losses[likeliest].item())} on average."
+        )
+
+    def _lift_lines(self) -> list[str]:
+        base, arms = self._compared(None, None)
+        relative = self.bounds is None or self.bounds[0] >= 0
+        values = lifts(self._tally(), arms, base, self.rule.error, relative).tolist()
+        show = "{:+.1%}".format if relative else _amount
+        return [
+            f"  Lift of {self.names[arm]} over {self.names[base]}: {show(estimate)} "
+            f"({100 * (1 - self.rule.error):g}% interval {show(low)} to {show(high)})"
+            for arm, (estimate, low, high) in zip(arms, values, strict=True)
+            if math.isfinite(high)
+        ]
+
+    def _difference(self, value: float) -> str:
+        if self.bounds:
+            return f"{_amount(value)} a visitor"
+        return f"{100 * value:.3g} percentage points"
+
+    def _compared(self, name: Hashable, baseline: Hashable) -> tuple[int, list[int]]:
+        base = 0 if baseline is None else self._index(baseline)
+        if name is None:
+            return base, [arm for arm in range(len(self.names)) if arm != base]
+        if self._index(name) == base:
+            raise ValueError(f"{name!r} is the baseline; give another as baseline=")
+        return base, [self._index(name)]
+
+    def _index(self, name: Hashable) -> int:
+        index = {label: index for index, label in enumerate(self.names)}.get(name)
+        if index is None:
+            raise ValueError(f"there is no variant named {name!r}; the names are {self.names}")
+        return index
+
     def _tally(self) -> Tally:
-        return Tally.of_counts(self._listed(self.conversions), self._listed(self.visitors))
+        return self._totals.tally(self._totals.now)
 
-    def _beliefs(self) -> tuple[Float[np.ndarray, " M"], Float[np.ndarray, " M"]]:
-        """With G = Π F the distribution of the best rate: ∫ G / Fₐ dFₐ, and ∫ (Fₐ - G) dx."""
-        ones = self._listed(self.conversions)[:, None] + 1
-        zeros = self._listed(self.visitors)[:, None] + 2 - ones
-        mean = ones / (ones + zeros)
-        std = np.sqrt(mean * (1 - mean) / (ones + zeros + 1))
-        # Steps that are powers of two let variants share their points.
-        step, reach = 2 ** np.floor(np.log2(std / DENSITY)), 2 * SPAN * DENSITY
-        grid = np.unique((step * (np.round(mean / step) + np.arange(-reach, reach))).clip(0, 1))
-        below = betainc(ones, zeros, grid).clip(1e-300)
-        all_below = below.prod(0)
-        chances = np.trapezoid(all_below / below, below)
-        return chances / chances.sum(), np.trapezoid(below - all_below, grid)
+    def _chances(self) -> tuple[Float[Tensor, " M"], Float[Tensor, " M"]]:
+        sums = self._totals.now
+        if self.bounds is None:
+            return chances.of_rates(sums[:, CONVERSIONS], sums[:, VISITORS])
+        return chances.of_means(self._tally(), sums[:, CONVERSIONS])
 
-    def _listed(self, counts: Mapping[Hashable, int]) -> Float[np.ndarray, " M"]:
-        return np.array([counts[name] for name in self.names], dtype=float)
-
-    def _named(self, values: Float[np.ndarray, " M"]) -> dict[Hashable, float]:
+    def _named(self, values: Tensor) -> dict[Hashable, Any]:
         return dict(zip(self.names, values.tolist(), strict=True))
 
 
-def _points(difference: float) -> str:
-    return f"{100 * difference:.3g} percentage points"
+def _numbers(values: Any, name: str) -> Tensor:
+    return as_double(values, name, CPU).detach()
+
+
+def _amount(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def _chance(probability: float) -> str:

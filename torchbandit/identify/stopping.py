@@ -2,15 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from torchbandit.identify import evidence
-from torchbandit.identify.tally import Tally
+from torchbandit.identify.tally import Bounds, Tally, as_bounds
 from torchbandit.live.bandit import Bandit
 from torchbandit.tensors import own_mode
 
@@ -18,6 +17,15 @@ from torchbandit.tensors import own_mode
 NOISE_SHARE = 0.2
 # How many standard deviations beyond two arms' means the search for their evidence reaches.
 REACH = 100
+# A true `noise` is ever refused with about this probability for each arm.
+FALSE_REFUSAL = 1e-12
+
+WHAT_KIND = """the stopping rule must know what kind of rewards these are, and the rewards so far \
+cannot tell it: a rare large one may be still to come. Give StoppingRule one of:
+  rewards="binary"     each is 0 or 1, such as a click
+  bounds=(low, high)   each lies within these limits, however skewed, such as revenue
+  noise=std            Gaussian noise, or lighter, of at most this standard deviation
+  rewards="gaussian"   Gaussian noise of unknown size, with no rare large values"""
 
 
 class Verdict(NamedTuple):
@@ -32,19 +40,25 @@ class StoppingRule:
     """The chance that it ever stops on an arm more than `tolerance` behind the best is at most
     `error`, for any true means, any policy and any number of checks.
 
-    It reads each arm's own rewards, and no model. Rewards that are all 0 or 1 need nothing more.
-    Others are taken as Gaussian, each arm with its own unknown noise, unless one of these is given:
+    It reads each arm's own rewards, and no model. It must be told what kind they are, by one of
+    `noise`, `bounds` and `rewards`, unless they come from `Tally.of_counts` or from a bandit with a
+    Bernoulli likelihood.
 
     Args:
-        noise: A known bound on the (sub-)Gaussian *standard deviation*, which stops sooner.
+        error: The most that the chance may be of ever naming a wrong arm.
+        tolerance: A difference in mean reward that is too small to matter.
+        noise: A known bound on the (sub-)Gaussian *standard deviation*.
         bounds: The least and the most that a reward can be. The error then holds for any
-            distribution, however skewed.
+            distribution, however skewed, and rewards that vary little stop sooner.
+        rewards: "binary" if each is 0 or 1, or "gaussian" if each arm has Gaussian noise of its own
+            unknown size. Rare large rewards break the second.
     """
 
     error: float = 0.05
     tolerance: float = 0.0
     noise: float | None = None
-    bounds: tuple[float, float] | None = None
+    bounds: Bounds | None = None
+    rewards: Literal["binary", "gaussian"] | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.error < 1:
@@ -52,88 +66,143 @@ class StoppingRule:
         for name, value in (("tolerance", self.tolerance), ("noise", self.noise or 0)):
             if not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be finite and not negative, not {value!r}")
+        if self.rewards not in (None, "binary", "gaussian"):
+            raise ValueError(f'rewards must be "binary" or "gaussian", not {self.rewards!r}')
         if self.bounds is not None and self.noise is not None:
             raise ValueError("give noise or bounds, not both")
-        if self.bounds is not None and not 0 < self.bounds[1] - self.bounds[0] < math.inf:
-            raise ValueError(f"bounds must be finite, the lower first, not {self.bounds!r}")
+        if self.bounds is not None and self.rewards is not None:
+            raise ValueError("give rewards or bounds, not both")
+        if self.noise is not None and self.rewards == "binary":
+            raise ValueError('give noise or rewards="binary", not both')
+        if self.bounds is not None:
+            object.__setattr__(self, "bounds", as_bounds(self.bounds))
 
     def check(self, data: Bandit | Tally) -> Verdict:
-        """Judge a bandit on a finite set of arms, or a tally in which high rewards are good."""
+        """Judge a bandit on a finite set of arms, or a tally in which high rewards are good.
+
+        Raises:
+            ValueError: The kind of rewards is not declared, or they contradict it.
+        """
         with own_mode():
-            tally = data if isinstance(data, Tally) else Tally.of(data, self.bounds)
-            arms = tally.count.shape[-1]
-            count, mean, scatter = (part.reshape(-1, arms) for part in tally[:3])
-            low, high = self.bounds or (0, 1)
-            if isinstance(data, Bandit) and data.minimize:
-                mean, low, high = -mean, -high, -low
-            leader = mean.where(count > 0, -torch.inf).argmax(1)
+            if isinstance(data, Tally):
+                tally, minimize = data, False
+            else:
+                tally = Tally.of(data, self.bounds, self.rewards == "binary")
+                minimize = data.minimize
+            self._check_kind(tally)
+            count, mean = (part.reshape(-1, part.shape[-1]) for part in tally[:2])
+            leader = (-mean if minimize else mean).where(count > 0, -torch.inf).argmax(1)
+            stop = self._has_won(tally, leader, minimize)
+            if tally.count.dim() == 1:
+                return Verdict(bool(stop), int(leader))
+            return Verdict(stop.view(tally.count.shape[:-1]), leader.view(tally.count.shape[:-1]))
 
-            stop = torch.zeros_like(leader, dtype=torch.bool)
-            bounded = (tally.binary.view(-1) & (self.noise is None)) | (self.bounds is not None)
-            if bounded.any():
-                unit, tolerance = (mean - low) / (high - low), self.tolerance / (high - low)
-                stop |= _Contest(count, unit, None, leader, tolerance, self.error).won(bounded)
-            if not bounded.all():
-                stop |= self._gaussian(count, mean, scatter, leader).won(~bounded)
-            return Verdict(stop, leader) if tally.binary.dim() else Verdict(bool(stop), int(leader))
-
-    def _gaussian(self, count: Tensor, mean: Tensor, scatter: Tensor, leader: Tensor) -> "_Contest":
+    def _check_kind(self, tally: Tally) -> None:
         if self.noise is not None:
-            std = torch.full_like(mean, max(self.noise, 1e-100)).where(count > 0, torch.inf)
-            return _Contest(count, mean, std, leader, self.tolerance, self.error)
-        std = evidence.largest_std(count, scatter, self.error * NOISE_SHARE / count.shape[1])
-        error = self.error * (1 - NOISE_SHARE)
-        return _Contest(count, mean, std, leader, self.tolerance, error, estimated=True)
+            _check_noise(tally, self.noise)
+        elif self.rewards == "gaussian":
+            if tally.binary:
+                raise ValueError('these rewards are declared 0 or 1, so not rewards="gaussian"')
+        elif self.rewards is None and self.bounds is None:
+            if tally.bounds is None:
+                raise ValueError(WHAT_KIND)
+        elif tally.binary:
+            if self.bounds is not None and not self.bounds[0] <= 0 < 1 <= self.bounds[1]:
+                raise ValueError(f"these rewards are declared 0 or 1, outside bounds={self.bounds}")
+        elif self.rewards == "binary" or tally.bounds != self.bounds:
+            raise ValueError(
+                "this tally was not made for the rule's kind of rewards; check the bandit itself"
+            )
 
-
-@dataclass(frozen=True)
-class _Contest:
-    """Each problem's leader against its other arms. Without `std`, rewards are from 0 to 1."""
-
-    count: Float[Tensor, "B M"]
-    mean: Float[Tensor, "B M"]
-    std: Float[Tensor, "B M"] | None
-    leader: Int[Tensor, " B"]
-    tolerance: float
-    error: float
-    estimated: bool = False
-
-    def won(self, asked: Bool[Tensor, " B"]) -> Bool[Tensor, " B"]:
-        arms, leader = self.count.shape[1], self.leader.unsqueeze(1)
+    def _has_won(self, tally: Tally, leader: Int[Tensor, " B"], minimize: bool) -> Tensor:
+        """Whether each problem's leader has enough evidence against every other arm."""
+        arms, won = tally.count.shape[-1], torch.ones_like(leader, dtype=torch.bool)
         if arms == 1:
-            return asked
+            return won
+        estimated = self.rewards == "gaussian" and self.noise is None
+        error = self.error * (1 - NOISE_SHARE) if estimated else self.error
         # An error is some arm's win over the best one. With no tolerance, so is a win in a tie.
-        threshold = math.log((arms - (self.tolerance > 0)) / self.error)
+        threshold = math.log((arms - (self.tolerance > 0)) / error)
         rival = torch.arange(arms - 1, device=leader.device)
-        rival = rival + (rival >= leader)
+        rival = rival + (rival >= leader[:, None])
+        pairs = torch.stack([leader[:, None].expand_as(rival), rival])
+        pairs = pairs + arms * torch.arange(len(leader), device=leader.device)[:, None]
+        if minimize:
+            pairs = pairs.flip(0)
+        boundary = self._gaussian if estimated or self.noise is not None else self._bounded
         # One point bounds the least from above, which settles most checks at little cost.
-        for searching in (False, True):
-            (problems,) = asked.nonzero(as_tuple=True)
+        for evaluate in (_Boundary.at_guess, _Boundary.least):
+            (problems,) = won.nonzero(as_tuple=True)
             if not len(problems):
                 break
-            values = self._evidence(problems, rival[problems], searching)
-            asked = asked.index_put((problems,), (values >= threshold).all(1))
-        return asked
+            values = evaluate(boundary(tally, pairs[:, problems].flatten(1)))
+            won = won.index_put((problems,), (values.view(-1, arms - 1) >= threshold).all(1))
+        return won
 
-    def _evidence(self, problems: Tensor, rival: Int[Tensor, "b M-1"], searching: bool) -> Tensor:
-        pair = torch.stack([self.leader[problems, None].expand_as(rival), rival])
-        count, mean = (part[problems[:, None], pair].flatten(1) for part in (self.count, self.mean))
-        # The rival's mean as the leader would have to see it.
-        behind = mean[1] - self.tolerance
-        if self.std is None:
-            sides = [evidence.bounded(count[arm], mean[arm], 1 - 2 * arm) for arm in (0, 1)]
-            low = torch.zeros_like(behind)
-            high, precision = low + max(1 - self.tolerance, 0), count
+    def _bounded(self, tally: Tally, pair: Int[Tensor, "2 p"]) -> "_Boundary":
+        assert tally.bounds is not None
+        assert tally.log_payoff is not None
+        (low, high), count = tally.bounds, tally.count.flatten()[pair]
+        mean = (tally.mean.flatten()[pair] - low) / (high - low)
+        mixture = evidence.bounded(count, tally.log_payoff.flatten(0, -3)[pair], tally.binary)
+        gap, zero = min(self.tolerance / (high - low), 1), torch.zeros_like(mean[0])
+        return _Boundary(mixture, gap, zero, zero + 1 - gap, mean, count)
+
+    def _gaussian(self, tally: Tally, pair: Int[Tensor, "2 p"]) -> "_Boundary":
+        count, mean, scatter = (part.flatten()[pair] for part in tally[:3])
+        if self.noise is None:
+            error = self.error * NOISE_SHARE / tally.count.shape[-1]
+            std = evidence.largest_std(count, scatter, error)
         else:
-            std = self.std[problems[:, None], pair].flatten(1)
-            directions = (None, None) if self.estimated else (1, -1)
-            sides = list(map(evidence.gaussian, count, mean, std, directions))
-            low, high = behind - REACH * std.sum(0), mean[0] + REACH * std.sum(0)
-            precision = count * (std.amin(0) / std).square()
-        tolerance = min(self.tolerance, 1) if self.std is None else self.tolerance
-        mixture = partial(evidence.log_mixture, sides[0], sides[1], tolerance=tolerance)
-        if searching:
-            return evidence.minimum(mixture, low, high).view_as(rival)
-        pooled = behind.lerp(mean[0], precision[0] / precision.sum(0)).clamp(low, high)
+            std = torch.full_like(mean, max(self.noise, 1e-100)).where(count > 0, torch.inf)
+        directions = (None, None) if self.noise is None else (1, -1)
+        higher, lower = map(evidence.gaussian, count, mean, std, directions)
+        mixture = evidence.Mixture(higher, lower, evidence.like_tilts(count.device))
+        low, high = mean[1] - self.tolerance - REACH * std.sum(0), mean[0] + REACH * std.sum(0)
+        precision = count * (std.amin(0) / std).square()
+        return _Boundary(mixture, self.tolerance, low, high, mean, precision)
+
+
+class _Boundary(NamedTuple):
+    """The means at which the arm that looks higher is `gap` below the other, from `low` to `high`.
+
+    `mean` and `precision` are those of the two arms' rewards.
+    """
+
+    mixture: evidence.Mixture
+    gap: float
+    low: Float[Tensor, " p"]
+    high: Float[Tensor, " p"]
+    mean: Float[Tensor, "2 p"]
+    precision: Float[Tensor, "2 p"]
+
+    def at(self, means: Float[Tensor, "p k"]) -> Float[Tensor, "p k"]:
+        return self.mixture.log(means, means + self.gap)
+
+    def at_guess(self) -> Float[Tensor, " p"]:
+        share = self.precision[0] / self.precision.sum(0)
+        pooled = (self.mean[1] - self.gap).lerp(self.mean[0], share).clamp(self.low, self.high)
         # Unbounded noise gives NaN here, which reaches no threshold.
-        return mixture(pooled.where(low.isfinite(), torch.nan).unsqueeze(1)).view_as(rival)
+        return self.at(pooled.where(self.low.isfinite(), torch.nan).unsqueeze(1)).squeeze(1)
+
+    def least(self) -> Float[Tensor, " p"]:
+        return evidence.minimum(self.at, self.low, self.high)
+
+
+def _check_noise(tally: Tally, noise: float) -> None:
+    """Refuse a scatter that such noise cannot give.
+
+    With Q = scatter / noise², exp(θ Q / 2) (1 - θ)^(n / 2) is below a supermartingale for θ < 1.
+    """
+    rate = tally.count.new_tensor([0.9, 0.5, 0.15, 0.04, 0.01])
+    most = ((-2 * math.log(FALSE_REFUSAL) - tally.count[..., None] * (-rate).log1p()) / rate).amin(
+        -1
+    )
+    # Rewards with no noise may still differ by the rounding of single precision.
+    allowed = most * (1e-7 * tally.mean.abs()).clamp_min(noise).square()
+    if (wrong := tally.scatter > allowed).any():
+        std = (tally.scatter / (tally.count - 1))[wrong][0].sqrt()
+        raise ValueError(
+            f"an arm's rewards have a standard deviation of {std:.3g}, "
+            f"which contradicts noise={noise}"
+        )

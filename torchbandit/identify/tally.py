@@ -1,75 +1,108 @@
-"""What each arm has paid so far."""
+"""What each arm has paid so far, and what is known of its rewards."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from torchbandit.identify import evidence
 from torchbandit.live.bandit import Bandit
 from torchbandit.live.ledger import ARM, POINT, REWARD, STATUS, Status
 from torchbandit.spaces.arms import Arms
-from torchbandit.tensors import as_double
+from torchbandit.tensors import CPU, as_double
+
+Bounds = tuple[float, float]
 
 
 class Tally(NamedTuple):
     """Each arm's number of rewards, their mean, and their sum of squares about that mean.
 
-    `binary` marks the problems in which every reward was 0 or 1.
+    Make one with `of_counts` or `of`. Where the rewards were declared to lie within `bounds`,
+    `log_payoff` holds the sums that bets on them need. `binary` says that they were declared to be
+    0 or 1. Neither is ever inferred from the rewards.
     """
 
     count: Float[Tensor, "*B M"]  # type: ignore[assignment]
     mean: Float[Tensor, "*B M"]
     scatter: Float[Tensor, "*B M"]
-    binary: Bool[Tensor, "*B"]
+    binary: bool = False
+    bounds: Bounds | None = None
+    log_payoff: Float[Tensor, "*B M 2 tilts"] | None = None
 
     @staticmethod
     def of_counts(conversions: Any, visitors: Any) -> "Tally":
-        """For rewards of 0 and 1: how many were 1, out of how many."""
-        count = as_double(visitors, "visitors")
-        total = as_double(conversions, "conversions", count.device)
-        if total.shape != count.shape or not count.dim():
-            raise ValueError(
-                "conversions and visitors must be lists of equal length, but have shapes "
-                f"{list(total.shape)} and {list(count.shape)}"
-            )
-        whole = (total.frac() == 0) & (count.frac() == 0)
-        if not (valid := whole & (total >= 0) & (total <= count)).all():
-            raise ValueError(
-                "counts must be whole numbers with 0 <= conversions <= visitors, not "
-                f"{total[~valid][0]:g} conversions of {count[~valid][0]:g} visitors"
-            )
-        mean = total / count.clamp_min(1)
-        return Tally(count, mean, total * (1 - mean), valid.all(-1))
+        """For rewards of 0 and 1: how many were 1, out of how many, with an entry for each arm.
+
+        Raises:
+            ValueError: The shapes differ, or the numbers cannot be such counts.
+        """
+        count = as_double(visitors, "visitors").detach()
+        total = as_double(conversions, "conversions", count.device).detach()
+        check_counts(total, count)
+        mean, payoff = total / count.clamp_min(1), evidence.log_payoff_of_ones(total)
+        return Tally(count, mean, total * (1 - mean), True, (0.0, 1.0), payoff)
 
     @staticmethod
-    def of(bandit: Bandit, bounds: tuple[float, float] | None = None) -> "Tally":
-        """From the rewards as they were told, each of which must lie within any `bounds`."""
-        arms, table = count_arms(bandit), bandit._ledger.table
-        if bandit.gp.forgetting or bandit._engine.contexts:
-            raise ValueError("with a context or drift, an arm has no one mean reward to identify")
-        done = table[..., STATUS] == Status.DONE
-        problems, problem = done.shape[1], done.nonzero()[1]
-        rows, space = table[done], bandit.space
-        arm = rows[:, ARM] if isinstance(space, Arms) else space.identify(rows[:, POINT:])[1].arm
-        reward, cell = rows[:, REWARD], problem * arms + np.asarray(arm).astype(int)
-        if bounds is not None and (outside := (reward < bounds[0]) | (reward > bounds[1])).any():
-            raise ValueError(f"the reward {reward[outside][0]} is outside the bounds {bounds}")
+    def of(bandit: Bandit, bounds: Bounds | None = None, binary: bool = False) -> "Tally":
+        """From a bandit's rewards as they were told.
 
-        def total(values: np.ndarray) -> np.ndarray:
-            return np.bincount(cell, values, problems * arms).astype(float)
+        Args:
+            bounds: Declares the least and the most that a reward can be.
+            binary: Declares that every reward is 0 or 1, as a Bernoulli model does too.
 
+        Raises:
+            ValueError: A reward contradicts what is declared, or an arm has no one mean.
+        """
+        arms = count_arms(bandit)
+        shape, cell, reward, pulls = _read(bandit, arms)
+        cells = math.prod(shape)
+
+        def total(values: Tensor) -> Tensor:
+            return values.new_zeros(cells).index_add(0, cell, values)
+
+        def for_user(values: Tensor) -> Tensor:
+            return values.unflatten(0, shape).to(bandit.device)
+
+        count = total(pulls)
+        if binary or has_binary_rewards(bandit):
+            if (wrong := ~_are_counts(reward, pulls)).any():
+                raise ValueError(f"the rewards are declared 0 or 1, but one is {reward[wrong][0]}")
+            return Tally.of_counts(for_user(total(reward)), for_user(count))
         # Sums about one of an arm's own rewards leave equal rewards with no scatter at all.
-        mean, count = np.zeros(problems * arms), total(np.ones_like(reward))
-        mean[cell] = reward
-        mean += total(reward - mean[cell]) / count.clip(1)
-        parts = [
-            part.reshape(-1, arms) for part in (count, mean, total((reward - mean[cell]) ** 2))
-        ]
-        binary = np.bincount(problem, (reward != 0) & (reward != 1), problems) == 0
-        tensors = (torch.from_numpy(part).to(bandit.device) for part in (*parts, binary))
-        return Tally(*map(bandit._shapes.for_user, tensors))
+        mean = count.new_zeros(cells).scatter_reduce(0, cell, reward, "amax", include_self=False)
+        mean = mean + total(reward - mean[cell]) / count.clamp_min(1)
+        scatter = total((reward - mean[cell]).square())
+        tally = Tally(for_user(count), for_user(mean), for_user(scatter))
+        if bounds is None:
+            return tally
+        bounds = as_bounds(bounds)
+        payoff = evidence.log_payoff(in_unit_range(reward, bounds), cell, cells)
+        return tally._replace(bounds=bounds, log_payoff=for_user(payoff))
+
+
+def has_binary_rewards(bandit: Bandit) -> bool:
+    """Whether the bandit's model declares that each reward is 0 or 1."""
+    return getattr(bandit.gp, "likelihood", None) == "bernoulli"
+
+
+def _read(
+    bandit: Bandit, arms: int
+) -> tuple[tuple[int, ...], Int[Tensor, " n"], Float[Tensor, " n"], Float[Tensor, " n"]]:
+    """A tally's shape and, for each reward that came: its place in the flattened tally, the reward,
+    and how many 0/1 pulls it sums, which is 1 for any other kind. All are on the CPU."""
+    if bandit.gp.forgetting or bandit._engine.contexts:
+        raise ValueError("with a context or drift, an arm has no one mean reward to identify")
+    table, space = bandit._ledger.table, bandit.space
+    done = table[..., STATUS] == Status.DONE
+    rows, problem = table[done], done.nonzero()[1]
+    arm = rows[:, ARM] if isinstance(space, Arms) else space.identify(rows[:, POINT:])[1].arm
+    cell = torch.from_numpy(problem * arms + np.asarray(arm).astype(np.int64))
+    reward = torch.from_numpy(rows[:, REWARD])
+    shape = bandit._shapes.for_user(reward.new_empty(done.shape[1], arms)).shape
+    return tuple(shape), cell, reward, torch.ones_like(reward)
 
 
 def count_arms(bandit: Bandit) -> int:
@@ -78,3 +111,43 @@ def count_arms(bandit: Bandit) -> int:
     if bandit.space.grid is None:
         raise ValueError(f"identification needs a finite set of arms, not {bandit.space}")
     return len(bandit.space.grid)
+
+
+def as_bounds(bounds: Any) -> Bounds:
+    pair = as_double(bounds, "bounds", CPU)
+    if pair.shape != (2,) or not 0 < pair[1] - pair[0] < math.inf:
+        raise ValueError(
+            f"bounds must be two finite numbers, the lower first, such as (0, 500), not {bounds!r}"
+        )
+    return pair[0].item(), pair[1].item()
+
+
+def in_unit_range(rewards: Float[Tensor, " n"], bounds: Bounds) -> Float[Tensor, " n"]:
+    """Rewards on a scale from 0 to 1, refusing any that lies outside the bounds."""
+    low, high = bounds
+    if rewards.isnan().any():
+        raise ValueError("a reward is NaN; for a visitor who spent nothing, give 0")
+    if (outside := (rewards < low) | (rewards > high)).any():
+        raise ValueError(
+            f"the reward {rewards[outside][0]} is outside the bounds {bounds}. "
+            f"To compare capped rewards, tell np.clip(rewards, {low}, {high})"
+        )
+    return (rewards - low) / (high - low)
+
+
+def check_counts(total: Tensor, count: Tensor) -> None:
+    if total.shape != count.shape or not count.dim():
+        raise ValueError(
+            "conversions and visitors must be lists of equal length, but have shapes "
+            f"{list(total.shape)} and {list(count.shape)}"
+        )
+    if (wrong := ~_are_counts(total, count)).any():
+        raise ValueError(
+            "counts must be whole numbers with 0 <= conversions <= visitors, not "
+            f"{total[wrong][0]:g} conversions of {count[wrong][0]:g} visitors. "
+            "For amounts such as revenue, declare bounds=(low, high)"
+        )
+
+
+def _are_counts(ones: Tensor, count: Tensor) -> Tensor:
+    return (ones.frac() == 0) & (count.frac() == 0) & (ones >= 0) & (ones <= count)
