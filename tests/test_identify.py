@@ -361,3 +361,23 @@ def test_an_ab_test_takes_columns_and_group_numbers():
 def test_an_ab_test_is_not_a_bandit(ask):
     with pytest.raises(TypeError, match="not ABTest"):
         ask(tb.ABTest())
+
+
+@pytest.mark.skipif(
+    torch.cuda.is_available() or not torch.backends.cuda.is_built(),
+    reason="needs a CUDA build of torch and no GPU",
+)
+@pytest.mark.parametrize(
+    "kind", [{"rewards": "binary"}, {"rewards": "gaussian"}, {"bounds": (0, 1)}, {"noise": 0.5}]
+)
+def test_each_kind_of_rewards_on_a_simulated_gpu(kind):
+    pytest.importorskip("triton")
+    from tests.simulated_cuda import CUDA, simulated_cuda
+
+    rewards = np.random.default_rng(0).random((2, 160)) < np.tile([[0.1, 0.9], [0.5, 0.5]], 80)
+    with simulated_cuda():
+        bandit = tb.Bandit(tb.Arms(2), problems=2, device=CUDA)
+        bandit.observe([0, 1] * 80, rewards.astype(float))
+        stop = StoppingRule(**kind).check(bandit).stop
+        assert stop.is_cuda
+        assert stop.tolist() == [True, False]

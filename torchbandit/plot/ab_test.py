@@ -38,11 +38,11 @@ def lift(
         The axes.
 
     Raises:
-        ValueError: As for `ABTest.lift`, or the test has no visitors.
+        ValueError: As for `ABTest.lift`, or there is no lift yet.
     """
-    history = test.lift_history(name, baseline, relative=relative)
+    history = test.lift_history(name, baseline, relative=relative).dropna(subset="estimate")
     if history.empty:
-        raise ValueError("the test has no visitors yet")
+        raise ValueError("there is no lift to draw: a variant has no visitors yet, or none converted")
     ax = ax or plt.subplots(figsize=(6, 3.8), layout="constrained")[1]
     ends = history[history.visitors == history.visitors.max()][["estimate", "low", "high"]]
     known = [value for value in ends.to_numpy().ravel().tolist() if np.isfinite(value)]
