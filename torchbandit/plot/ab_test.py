@@ -42,7 +42,7 @@ def lift(
     """
     history = test.lift_history(name, baseline, relative=relative).dropna(subset="estimate")
     if history.empty:
-        raise ValueError("there is no lift to draw: a variant has no visitors yet, or none converted")
+        raise ValueError("no lift to draw yet: a variant has no visitors, or none converted")
     ax = ax or plt.subplots(figsize=(6, 3.8), layout="constrained")[1]
     ends = history[history.visitors == history.visitors.max()][["estimate", "low", "high"]]
     known = [value for value in ends.to_numpy().ravel().tolist() if np.isfinite(value)]
