@@ -118,7 +118,9 @@ def run(count: int, folder: Path, seed: int = 0) -> Counter[tuple[str, str]]:
             # A state never changes, so a shallow copy needs only a table of its own.
             bandit, ledger = object.__new__(tb.Bandit), original._ledger
             ledger = ledger._replace(buffer=ledger.buffer.copy())
-            vars(bandit).update(vars(original), _progress=original._progress._replace(ledger=ledger))
+            vars(bandit).update(
+                vars(original), _progress=original._progress._replace(ledger=ledger)
+            )
             if (error := interrupt(call, bandit, 1e-6 + seconds * chance.random())) is None:
                 continue
             # A notebook keeps its last error, with every frame, until some later moment.
@@ -127,7 +129,9 @@ def run(count: int, folder: Path, seed: int = 0) -> Counter[tuple[str, str]]:
             del error
             sound &= contents(bandit) == found[1] and torch.is_grad_enabled()
             sound &= not torch.is_inference_mode_enabled()
-            sound &= name != "save" or tb.Bandit.load(path, policy=tb.UCB(), model=tb.GP()).problems == 2
+            sound &= (
+                name != "save" or tb.Bandit.load(path, policy=tb.UCB(), model=tb.GP()).problems == 2
+            )
             tally[name, next((end for end in ends if sound and ends[end] == found), "broken")] += 1
     finally:
         signal.signal(signal.SIGALRM, previous)

@@ -44,6 +44,23 @@ def test_sound_policies_pass(policy, device):
 COUNTER = itertools.count()
 
 
+class Forgetful(tb.Policy):
+    """Its count would not survive saving."""
+
+    turns = 0
+
+    def score(self, posterior, round):
+        self.turns += 1
+        return posterior.bound(3.0 * (self.turns % 2))
+
+
+class Pooling(tb.Policy):
+    def choose(self, posterior, round):
+        last = round.memory.get("x", round.random().x)
+        round.memory["x"] = round.random().x.mean(0).expand_as(last)
+        return Actions(last)
+
+
 @pytest.mark.parametrize(
     ("policy", "message"),
     [
@@ -55,6 +72,8 @@ COUNTER = itertools.count()
         (Scored(lambda mean, std: mean.softmax(1)), "other points"),
         (Scored(lambda mean, std: mean + std.detach()), "finite difference"),
         (Scored(lambda mean, std: mean * torch.nan), "NaN"),
+        (Forgetful(), "outside round.memory"),
+        (Pooling(), "rest of its batch"),
         (Fixed(2.0), "not in the encoded space"),
     ],
 )
@@ -90,7 +109,8 @@ def altered(can_fail=True, **methods):
         (tb.Env(total, BOX, optimum=2.0, minimize=True), "beat the optimum"),
         (tb.Env(lambda x: total(x) + torch.rand(()), BOX), "global random generator"),
         (tb.Env(lambda x: total(x) + next(COUNTER), BOX), "same seed"),
-        (tb.Env(lambda x: total(x - x.mean(0)), BOX), "rest of its batch"),
+        (tb.Env(lambda x: total(x - x.mean(0)), BOX), "changed with the others"),
+        (altered(mean=lambda self, play: total(play.x - play.x.mean(0))), "rest of its batch"),
         (altered(reward=lambda self, play, mean: mean + 0.1), "above their means"),
         (altered(False, reward=lambda self, play, mean: (mean - 0.5).log()), "can_fail"),
         (altered(context=lambda self, t: self.stream.uniform(2)), "context"),

@@ -104,7 +104,12 @@ class Engine:
             ("space", space, Domain, "a Box, Arms or a Space"),
             ("policy", policy, Policy, "a policy such as tb.UCB()"),
             ("model", model, Model, "a tb.GP(...)"),
-            ("design", design or NONE, Design, "one of tb.designs, such as tb.designs.Sobol(10)"),
+            (
+                "design",
+                NONE if design is None else design,
+                Design,
+                "one of tb.designs, such as tb.designs.Sobol(10)",
+            ),
         ):
             if isinstance(value, type) or not isinstance(value, kind):
                 raise TypeError(f"{name} must be {example}, not {value!r}")

@@ -3,7 +3,7 @@
 import pickle
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +18,7 @@ from torchbandit.policies.base import Policy
 from torchbandit.policies.memory import private_copy
 from torchbandit.policies.random import Random
 from torchbandit.score import Points, Score, Values
+from torchbandit.search.round import NoArmsError
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Actions, Domain
 from torchbandit.spaces.box import Box
@@ -39,21 +40,23 @@ def check_policy(
     """Play `env`, or else a small box and a small set of arms, and check that the policy
 
     - plays actions of the space, and leaves the global random generators alone;
-    - keeps no state, so that the same seed gives the same run;
+    - keeps all its state in `round.memory`, so that a run can be repeated, saved and resumed;
     - chooses for each problem without regard to the others in the batch;
     - scores each point on its own, with the right gradient, if it defines `score`.
+
+    The box is left out for a policy that asks for `round.all_arms`.
     """
     place, model = choose_device(device, PROBLEMS), model or GP()
     arms = Arms(Stream.seeded(0, range(1)).spread(32, 2)[0])
     envs = [Env(_ripple, space, noise=0.1) for space in (Box([0, 0], [1, 1]), arms)]
     for each in envs if env is None else [env]:
-        with own_mode(), _generators_untouched("the policy", "round.stream"):
-            runs = [Rollout(each, policy, model, range(PROBLEMS), place, 0) for _ in range(2)]
-            first, second = (_stacked(run, rounds, lambda turn: turn.play.x) for run in runs)
+        skipped = [NoArmsError] if env is None else []
+        with own_mode(), _generators_untouched("the policy", "round.stream"), suppress(*skipped):
+            first, second = (_played(each, policy, model, place, rounds, anew) for anew in (0, 1))
             _require(
                 torch.equal(first, second),
-                "the same seed gave different actions: a policy must keep no state, "
-                "and draw from round.stream",
+                "a run that was resumed in every round gave different actions: a policy must keep "
+                "no state outside round.memory, and draw from round.stream",
             )
             _check_decision(each, policy, model, place, rounds)
 
@@ -85,7 +88,10 @@ def check_env(env: Env, *, rounds: int = 64, device: str | torch.device = "cpu")
         return _stacked(run, rounds, figures)
 
     with own_mode(), _generators_untouched("the environment", "the stream that `draw` is given"):
-        whole, again, alone = map(played, (range(32), range(32), range(5, 6)))
+        try:
+            whole, again, alone = map(played, (range(32), range(32), range(5, 6)))
+        except ValueError as error:
+            raise AssertionError(f"the environment cannot be played: {error}") from error
     _require(_close(whole, again, 0), "the same seed gave different rewards")
     _require(_close(whole[5:6], alone, 1e-6), "a problem changed with the rest of its batch")
     mean, reward, regret = whole.unbind(-1)
@@ -102,6 +108,22 @@ def check_env(env: Env, *, rounds: int = 64, device: str | torch.device = "cpu")
     _require(least >= -slack * size, f"an action beat the optimum by {-least:.3g}")
 
 
+def _played(
+    env: Env, policy: Policy, model: GP, device: torch.device, rounds: int, anew: int
+) -> Float[Tensor, "B rounds d"]:
+    """With `anew`, each round has a fresh copy of the policy, as after loading."""
+    run = Rollout(env, policy, model, range(PROBLEMS), device, 0)
+
+    def action(turn: Outcome) -> Tensor:
+        if anew:
+            own = private_copy(policy, run.engine.batch, ())
+            vars(run.engine.policy).clear()
+            vars(run.engine.policy).update(vars(own))
+        return turn.play.x
+
+    return _stacked(run, rounds, action)
+
+
 def _check_decision(env: Env, policy: Policy, model: GP, device: torch.device, rounds: int) -> None:
     """One decision after a random history, since whole runs would magnify rounding errors."""
     chosen = []
@@ -112,6 +134,8 @@ def _check_decision(env: Env, policy: Policy, model: GP, device: torch.device, r
         own = private_copy(policy, Batch(problems, PROBLEMS), ())
         engine = replace(run.engine, policy=own, batch=Batch(problems, PROBLEMS))
         round = engine.round(run.state, (), run.problems.context(rounds + 1))
+        # A second choice reads the memory that the first one left.
+        own.choose(round.posterior, round)
         chosen.append(own.choose(round.posterior, round))
         _check_actions(chosen[-1], round.space, len(problems))
     if type(policy).score is not Policy.score:

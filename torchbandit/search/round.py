@@ -26,6 +26,10 @@ from torchbandit.tensors import as_double, take
 NEGLIGIBLE_RISK = 1e-3
 
 
+class NoArmsError(ValueError):
+    """A policy for a finite set of arms was given another space."""
+
+
 @dataclass(frozen=True)
 class Round:
     """Round `t`, counted from 1, with its own random `stream`.
@@ -93,7 +97,7 @@ class Round:
     def all_arms(self) -> Actions:
         """Every action of a finite space: `x` is `[B, M, d]` and `arm` is `[B, M]`."""
         if (arms := self.posterior.arms) is None:
-            raise ValueError(f"{self.space} has no list of arms; use round.candidates(k)")
+            raise NoArmsError(f"{self.space} has no list of arms; use round.candidates(k)")
         return Actions(arms, torch.arange(arms.shape[1], device=arms.device).expand(arms.shape[:2]))
 
     def candidates(self, count: int) -> Actions:
