@@ -52,7 +52,10 @@ def test_the_summary_agrees_with_scipy(study, measure):
         row[["_difference_low", "_difference_high"]],
         stats.ttest_rel(ours, theirs).confidence_interval(0.9),
     )
-    assert row["_win_rate"] == pytest.approx((ours < theirs).double().mean())
+    # The best action may be one of the first points, which both policies play.
+    assert row["_win_rate"] == pytest.approx(
+        (ours < theirs).double().add((ours == theirs) / 2).mean()
+    )
     assert summary.loc["again", f"{measure}_win_rate"] == 0.5
     assert summary.loc["again", f"{measure}_difference_high"] == 0
     turned = study.summary("ucb").loc["random", f"{measure}_difference"]
@@ -87,7 +90,8 @@ def test_failing_does_not_flatter_a_policy():
             return round.first_allowed(torch.ones_like(round.stream.uniform(1)))
 
     env = tb.Env(lambda x: hill(x).where(x[..., 0] < 1, torch.nan), LINE, optimum=0)
-    summary = tb.compare(env, {"random": tb.Random(), "doomed": Rightmost()}, 4, 6).summary()
+    policies = {"random": tb.Random(), "doomed": Rightmost()}
+    summary = tb.compare(env, policies, 4, 6, design=tb.designs.Sobol(0)).summary()
     assert summary.failure_rate.tolist() == [0, 1]
     assert summary.loc["doomed", "cumulative_regret_difference"] > 0
     assert "100.0%" in str(summary)
