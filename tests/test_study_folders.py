@@ -1,18 +1,14 @@
 import json
 import shutil
-import threading
-import types
 from functools import partial
 from pathlib import Path
 
-import gpytorch
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
 import torchbandit as tb
-from torchbandit.study.identity import fingerprint
 
 SQUARE = tb.Box([0, 0], [1, 1])
 SAVED = Path(__file__).parent / "data" / "study-v1"
@@ -49,12 +45,6 @@ def table(rewards=(1.0, 3.0, 2.0), kinds="aab"):
     return tb.envs.Table(
         pd.DataFrame({"x": [0.5, 2.0, 1.0], "kind": list(kinds), "y": rewards}), "y"
     )
-
-
-def kernel(lengthscale, kind=gpytorch.kernels.RBFKernel):
-    made = kind()
-    made.lengthscale = lengthscale
-    return made
 
 
 def in_context():
@@ -106,13 +96,15 @@ def test_only_what_is_new_is_played(tmp_path):
     first, before = extend(), shards(tmp_path)
     played.clear()
     more = extend(problems=8, policies={"ucb": tb.UCB(), "random": tb.Random()})
-    assert sum(played) == 7 * (3 + 8) + 6 * 10  # Each new shard first tries f on 10 points.
+    # The check replays 2 problems and 8 points. It and each new shard first try f on 10 points.
+    check = 7 * 2 + 10 + 8 + 10
+    assert sum(played) == check + 7 * (3 + 8) + 6 * 10
     assert before.items() < shards(tmp_path).items()
     assert torch.equal(more["ucb"].actions[:5], first["ucb"].actions)
     played.clear()
     assert torch.equal(extend(problems=1)["ucb"].actions, first["ucb"].actions[:1])
     assert torch.equal(extend(problems=3)["ucb"].actions, first["ucb"].actions[:3])
-    assert not played
+    assert sum(played) == 2 * (check + 7 * 2 + 10)
     extend(env={"Env": env, "table": table()})
     assert tb.load_study(tmp_path).environments == ["Env", "table"]
 
@@ -146,11 +138,17 @@ def finished(tmp_path_factory):
     ("changes", "reason"),
     [
         ({"seed": 1}, "seed=0, not 1"),
-        ({"rounds": 8}, "rounds=7, not 8"),
+        ({"rounds": 6}, "rounds=7, not 6"),
+        ({"batch": 2}, "'ucb' has batch=1, not 2"),
+        ({"design": tb.designs.Sobol(3)}, "design was Central, not Sobol"),
+        ({"record": "std"}, "record was"),
         ({"every": 2}, "every=1, not 2"),
-        ({"policies": {"new": tb.Random(), "ucb": tb.UCB(2)}}, r"'ucb' was UCB\(alpha=None"),
-        ({"model": tb.GP(noise=0.01)}, "the model of 'ucb'"),
-        ({"env": tb.Env(bowl, SQUARE, noise=0.2, optimum=0)}, "the environment 'Env'"),
+        (
+            {"policies": {"new": tb.Random(), "ucb": tb.UCB(2)}},
+            "'ucb', policy.alpha was None, not 2",
+        ),
+        ({"model": tb.GP(noise=0.01)}, "model.noise was None, not 0.01"),
+        ({"env": tb.Env(bowl, SQUARE, noise=0.2, optimum=0)}, "environment.noise was 0.1, not 0.2"),
         ({"env": table()}, "its environments are"),
     ],
 )
@@ -194,7 +192,7 @@ def test_damaged_and_foreign_folders_get_clear_errors(finished, tmp_path):
         with pytest.raises(ValueError, match=f"{shard.name} is damaged"):
             tb.load_study(folder)
     for text, message in {
-        manifest.read_text().replace('"version": 1', '"version": 2'): "upgrade",
+        manifest.read_text().replace('"version": 2', '"version": 3'): "upgrade",
         manifest.read_text()[:50]: "is damaged",
         '{"name": "a web app"}': "not the manifest",
     }.items():
@@ -216,88 +214,3 @@ def test_a_folder_of_format_1_still_opens():
         torch.testing.assert_close(run.regret, -bowl(run.actions))
         torch.testing.assert_close(run.recommended_regret, -bowl(run.recommended_action))
     assert study["box", "ucb"].problems.tolist() == [0, 1, 2]
-
-
-def scaled(scale):
-    return lambda t: scale * t
-
-
-def defined(source):
-    namespace = {"__name__": "__main__", "tb": tb}
-    exec(source, namespace)
-    return namespace["value"]
-
-
-def with_module(scale):
-    config = types.ModuleType("config")
-    config.__file__, config.scale = "config.py", scale
-    return lambda t: config.scale
-
-
-VALUES = [
-    lambda: tb.UCB(lambda t: 2),
-    lambda: tb.UCB(lambda t: 3),
-    lambda: tb.UCB(lambda t: t + 2),
-    lambda: tb.UCB(lambda t: t * 2),
-    lambda: tb.UCB(lambda t: np.log(t)),
-    lambda: tb.UCB(lambda t: np.exp(t)),
-    lambda: tb.UCB(np.log),
-    lambda: tb.UCB(np.exp),
-    *(partial(scaled, scale) for scale in (1, 2, torch.tensor(1.0), torch.tensor(2.0), np.ones(2))),
-    *(partial(with_module, scale) for scale in (1, 2)),
-    *(partial(partial, max, floor) for floor in (1, 2)),
-    *(
-        partial(defined, source.format(number))
-        for number in (1, 2)
-        for source in (
-            "scale = {}\ndef inner(): return scale\ndef value(t): return [inner() for _ in t]",
-            "def value(t, scale={}): return scale * value(t - 1)",
-            "class Own(tb.Policy):\n def score(self, *given): return {}\nvalue = Own()",
-        )
-    ),
-    lambda: tb.UCB(tb.schedules.srinivas()),
-    lambda: tb.UCB(tb.schedules.srinivas(scale=0.2)),
-    lambda: tb.GP(kernel(0.2)),
-    lambda: tb.GP(kernel(0.3)),
-    lambda: tb.GP(kernel(0.2).requires_grad_(False)),
-    lambda: tb.GP(kernel(0.2, gpytorch.kernels.MaternKernel)),
-    lambda: tb.GP(kernel(0.2, partial(gpytorch.kernels.MaternKernel, 1.5))),
-    lambda: tb.GP(gpytorch.kernels.RBFKernel(lengthscale_prior=gpytorch.priors.GammaPrior(2, 1))),
-    lambda: tb.GP(gpytorch.kernels.RBFKernel(lengthscale_prior=gpytorch.priors.GammaPrior(3, 1))),
-    table,
-    lambda: table(rewards=(1.0, 3.0, 2.5)),
-    lambda: table(kinds="abb"),
-]
-
-
-def test_fingerprints_tell_settings_apart_and_know_them_again():
-    prints = [fingerprint(make()) for make in VALUES]
-    assert prints == [fingerprint(make()) for make in VALUES]
-    assert len(set(prints)) == len(VALUES)
-    assert fingerprint(tb.UCB(2)) == fingerprint(tb.UCB(2.0))
-    assert fingerprint(scaled(threading.Lock())) == fingerprint(scaled(threading.Lock()))
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: (tb.envs.Branin(shift=0.1), tb.Thompson(), tb.GP()),
-        lambda: (table(), tb.UCB(tb.schedules.srinivas()), tb.GP(kernel(0.2))),
-        lambda: (
-            tb.envs.GPSample(SQUARE, kernel(0.2)),
-            tb.UCB(),
-            tb.GP(gpytorch.kernels.RQKernel()),
-        ),
-        lambda: (tb.envs.Drifting(tb.Arms(3)), tb.TopTwoThompson(), tb.GP(forgetting=0.1)),
-        lambda: (
-            tb.Env(bowl, tb.Space(a=tb.Real(0, 1), b=tb.Choice("xy".partition("y")))),
-            tb.UCB(),
-            tb.GP(),
-        ),
-    ],
-)
-def test_playing_leaves_a_fingerprint_as_it_was(make, device):
-    env, policy, model = made = make()
-    before = fingerprint(made)
-    tb.simulate(env, policy, 1, 6, model=model, device=device)
-    assert fingerprint(made) == before

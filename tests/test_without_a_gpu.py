@@ -128,6 +128,11 @@ STUDIES = {
         {"model": tb.GP(ScaleKernel(RQKernel()))},
     ),
     "drift": (lambda: tb.envs.Drifting(ARMS), tb.UCB(), {"model": tb.GP(forgetting="learn")}),
+    "workers": (
+        lambda: tb.Env(waves, BOX, duration=lambda x: x[:, 0] + 0.1),
+        tb.UCB(lambda t: 2),
+        {"workers": 3, "record": ["std", "alpha"], "every": 2},
+    ),
     "an optimum that needs the host": (
         lambda: tb.envs.Contextual(near, ARMS, BOX, 0.1, optimum=lambda c: c @ ON_HOST),
         tb.UCB(),
@@ -209,6 +214,42 @@ def waits_by_round(env, policy, rounds):
 @pytest.mark.parametrize("policy", [tb.UCB(), tb.Thompson()], ids=repr)
 def test_no_round_on_hartmann6_waits_for_the_device(policy):
     assert waits_by_round(tb.envs.Hartmann6(noise=0.1), policy, 100) == {}
+
+
+def test_a_users_function_waits_only_when_the_rounds_have_doubled():
+    waits = []
+    with simulated_cuda("counted") as gpu:
+        for rounds in (7, 40, 80):
+            gpu.reset()
+            tb.simulate(tb.Env(waves, BOX, 0.1), tb.UCB(), 2, rounds, device="cuda")
+            waits.append(gpu.syncs.total())
+    assert waits[2] == waits[1] + 1
+
+
+def test_workers_and_records_add_no_wait_to_a_round():
+    env, waits = tb.envs.Hartmann6(duration=torch.distributions.Exponential(1.0)), []
+    record = ["mean", "std", "truth", "alpha", "hyperparameters"]
+    with simulated_cuda("counted") as gpu:
+        for rounds in (12, 12, 24):
+            gpu.reset()
+            tb.simulate(env, tb.UCB(), 2, rounds, device="cuda", workers=3, record=record)
+            waits.append(gpu.syncs.total())
+    assert waits[2] == waits[1]
+
+
+@pytest.mark.parametrize("first", [2, 6, 9, 11])
+def test_a_failure_in_any_round_gives_the_cpus_results(first):
+    class Breaking(tb.envs.Problems):
+        def mean(self, play):
+            return waves(play.x) / (play.t != first)
+
+    env = tb.Env(waves, BOX, 0.1)
+    env.draw = lambda stream: Breaking(env, stream)
+    expected = tb.simulate(env, tb.UCB(), 2, 11, device="cpu", delay=1)
+    with simulated_cuda():
+        run = tb.simulate(env, tb.UCB(), 2, 11, device="cuda", delay=1)
+    assert run.failures.tolist() == [1, 1]
+    assert_close(run.data, expected.data, atol=1e-5, rtol=0, equal_nan=True)
 
 
 def test_only_merging_replicates_waits_in_the_study_of_1000_arms():

@@ -24,6 +24,7 @@ _HOMES = {
     "Real": "spaces.parameters",
     "Result": "live.tune",
     "Run": "study.run",
+    "Setup": "study.setups",
     "Space": "spaces.mixed",
     "Study": "study.results",
     "Thompson": "policies.thompson",

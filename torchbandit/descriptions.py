@@ -8,7 +8,7 @@ from dataclasses import fields, is_dataclass
 from functools import cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
-from inspect import isfunction, signature
+from inspect import isfunction, ismethod, signature
 from typing import Any, cast
 
 import numpy as np
@@ -179,7 +179,7 @@ def _contents(value: Any) -> dict[str, str] | None:
 
 def _is_library(value: Any) -> bool:
     """A method is known by its class, and other code by what it does."""
-    owner = getattr(value, "__self__", value)
+    owner = value.__self__ if ismethod(value) else value
     module = getattr(owner if hasattr(owner, "__qualname__") else type(owner), "__module__", "")
     return str(module).partition(".")[0] in LIBRARIES
 

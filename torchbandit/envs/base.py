@@ -157,15 +157,7 @@ class Problems:
         return Adapted(_quantiles(self.env.duration))
 
     def _probes(self, space: Domain) -> Float[Tensor, "PROBES d"]:
-        """A few different points of a space."""
-        with torch.device("cpu"):
-            if space.grid is not None:
-                arm = torch.linspace(0, len(space.grid) - 1, PROBES, dtype=DOUBLE).round().long()
-                return space.decode(Actions(space.grid[arm], arm)).to(self.stream.device)
-            unit = Stream.seeded(0, range(PROBES)).uniform(space.encoding.features)
-            x = unit * space.encoding.upper
-            x = space.snap(x) if isinstance(space, Space) else x
-            return space.decode(Actions(x)).to(self.stream.device)
+        return spread_over(space, PROBES, self.stream.device).x
 
     @cached_property
     def _found(self) -> float:
@@ -178,6 +170,18 @@ class Problems:
         if not len(values):
             return math.nan
         return float(values.min() if self.env.minimize else values.max())
+
+
+def spread_over(space: Domain, count: int, device: torch.device) -> Play:
+    """Always the same points, evenly spread, as the first actions of `count` problems."""
+    with torch.device("cpu"):
+        if space.grid is not None:
+            arm = torch.linspace(0, len(space.grid) - 1, count, dtype=DOUBLE).round().long()
+            return Play(space.decode(Actions(space.grid[arm], arm)).to(device), arm.to(device), 1)
+        unit = Stream.seeded(0, range(1)).spread(count, space.encoding.features)[0]
+        x = unit * space.encoding.upper
+        x = space.snap(x) if isinstance(space, Space) else x
+        return Play(space.decode(Actions(x)).to(device), None, 1)
 
 
 def _quantiles(distribution: Any) -> Any:

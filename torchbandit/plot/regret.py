@@ -1,4 +1,4 @@
-"""Regret by round."""
+"""Regret by round or by time."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from torchbandit.files import FilePath, write_atomically
 from torchbandit.plot import style
 from torchbandit.study.results import Study
 from torchbandit.study.run import Run
-from torchbandit.study.statistics import interval, samples
+from torchbandit.study.statistics import mean_curves
 
 KINDS = ("cumulative", "average", "simple", "instant")
 PANEL_INCHES = (3.6, 2.8)
@@ -29,6 +29,7 @@ def regret_curves(
     kind: str | Sequence[str] = "cumulative",
     path: FilePath | None = None,
     *,
+    x: str = "round",
     log: bool | None = None,
     confidence: float = 0.95,
     ax: Any = None,
@@ -38,6 +39,7 @@ def regret_curves(
     Args:
         kind: "cumulative", "average", "simple" or "instant", or a list of those.
         path: Also save the figure here, in the format of its suffix, such as .png or .pdf.
+        x: "round", or "time" to count only the trials that have finished by each time.
         log: Whether regret has a log axis. By default it has where it spans a wide range.
         ax: Axes to draw on, one for each environment and kind.
 
@@ -54,7 +56,7 @@ def regret_curves(
         raise ValueError(f"ax must have {len(panels)} axes, one a panel, but has {len(axes)}")
     lines: dict[str, Any] = {}
     for panel, (name, each) in zip(axes, panels, strict=True):
-        lines |= _draw(panel, groups[name], each, study.policies, log, confidence)
+        lines |= _draw(panel, groups[name], each, x, study.policies, log, confidence)
         estimated = next(iter(groups[name].values())).env_info.optimum_is_estimate
         if len(groups) > 1 or estimated:
             title = style.literal(name) + (" (estimated optimum)" if estimated else "")
@@ -99,27 +101,29 @@ def _draw(
     axes: Axes,
     runs: dict[str, Run],
     kind: str,
+    x: str,
     policies: list[str],
     log: bool | None,
     confidence: float,
 ) -> dict[str, Any]:
     first = next(iter(runs.values()))
-    rounds = first.rounds.numpy()
     lines, means = {}, []
-    for policy, sample in samples(runs, kind).items():
-        mean, low, high = interval(sample, confidence)
+    for policy, (places, (mean, low, high)) in mean_curves(runs, kind, x, confidence).items():
         look = style.line(policies.index(policy))
-        marker = "o" if len(rounds) == 1 else None
+        band = {"color": look["color"], "alpha": style.BAND_OPACITY, "lw": 0}
+        if x == "time":
+            look, band = look | {"drawstyle": "steps-post"}, band | {"step": "post"}
+        marker = "o" if len(places) == 1 else None
         (lines[policy],) = axes.plot(
-            rounds, mean, label=style.literal(policy), marker=marker, **look
+            places, mean, label=style.literal(policy), marker=marker, **look
         )
-        axes.fill_between(rounds, low, high, color=look["color"], alpha=style.BAND_OPACITY, lw=0)
+        axes.fill_between(places, low, high, **band)
         means.append(mean)
 
-    positive = np.array(means)[np.array(means) > 0]
+    positive = np.concatenate([mean[mean > 0] for mean in means])
     if log is None:
         # Totals start near zero, so only their ends say whether policies are far apart.
-        ends = np.array(means)[:, -1] if kind == "cumulative" else positive
+        ends = np.array([mean[-1] for mean in means]) if kind == "cumulative" else positive
         wide = len(positive) > 0 and ends.max() > LOG_RANGE * ends.min() > 0
         log = wide and first.knows_optimum
     if log and len(positive):
@@ -127,8 +131,8 @@ def _draw(
         top = axes.dataLim.ymax * 1.4
         axes.set_yscale("log")
         axes.set_ylim(positive.min() / 2, top)
-    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    axes.set_xlabel("Round")
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=x == "round", steps=[1, 2, 5, 10]))
+    axes.set_xlabel(x.capitalize())
     axes.set_ylabel(first.measure_name(kind).replace("_", " ").capitalize())
     axes.margins(x=0)
     style.tidy(axes)

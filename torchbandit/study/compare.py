@@ -1,25 +1,33 @@
 """The entry points: `simulate` and `compare`."""
 
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+import cloudpickle
 import torch
 from tqdm import tqdm
 
+from torchbandit.designs import Design
+from torchbandit.devices import choose_device
 from torchbandit.envs.base import Env
 from torchbandit.executors import as_executor
 from torchbandit.files import FilePath
 from torchbandit.gp.model import GP
 from torchbandit.policies.base import Policy
 from torchbandit.study import memory
+from torchbandit.study.bandits import AtHand, Makers
 from torchbandit.study.gather import Gatherer, extended_edges
-from torchbandit.study.results import Key, Study
+from torchbandit.study.records import Record, as_records
+from torchbandit.study.results import Study
 from torchbandit.study.run import EnvInfo, Run
 from torchbandit.study.settings import Settings
-from torchbandit.study.shard import Job, Shard
+from torchbandit.study.setups import Job, Key, Setup, make_jobs
+from torchbandit.study.shard import Shard
 from torchbandit.study.workers import inspect_pool, run_here, run_on
 from torchbandit.tensors import as_count, own_mode
 
@@ -29,7 +37,7 @@ if TYPE_CHECKING:
 
 def simulate(
     env: Env,
-    policy: Policy,
+    policy: Policy | Setup,
     problems: int | None = 64,
     rounds: int = 100,
     model: GP | None = None,
@@ -46,16 +54,19 @@ def simulate(
 
 def compare(
     env: Env | Mapping[str, Env],
-    policies: Mapping[str, Policy | tuple[Policy, GP]],
+    policies: Mapping[str, Policy | Setup | tuple[Policy, GP]],
     problems: int | None = 64,
     rounds: int = 100,
     *,
     model: GP | Mapping[str, GP] | None = None,
+    design: Design | Mapping[str, Design] | None = None,
     device: str | torch.device | None = None,
     seed: int = 0,
     repeats: bool = True,
     batch: int = 1,
     delay: int = 0,
+    workers: int | None = None,
+    record: Sequence[str | Mapping[str, Record]] | Mapping[str, Record] | str | None = None,
     every: int = 1,
     actions: bool = True,
     recommend: bool = True,
@@ -68,30 +79,43 @@ def compare(
 
     Args:
         env: An environment, or several by name.
-        policies: By name. A pair `(policy, model)` has a model of its own.
+        policies: By name. A `Setup`, or a pair `(policy, model)`, has options of its own.
         problems: How many independent problems each policy plays on each environment. None
             is one, and its runs have no axis of problems.
         rounds: Evaluations in a problem, the initial design included.
         model: By default `tb.GP()`. A dict gives one for each environment.
+        design: The first points, from `tb.designs`, or a dict as for `model`. By default the
+            model's, for `tb.Random` too.
         device: By default CUDA, where there is one and enough problems to fill it.
         repeats: Whether an action may be played twice.
         batch: How many actions are chosen before any of their rewards arrives.
         delay: How many more rounds pass before those rewards arrive.
+        workers: How many trials of a problem run at once, in place of `batch` and `delay`. A new
+            one starts whenever one finishes, by the environment's `duration`.
+        record: What `run.records` keeps of each decision: any of "mean", "std", "truth", "alpha"
+            and "hyperparameters", or `{name: function(posterior, round, actions)}`.
         every: Keep every k-th round and the last. Totals and bests still count every round.
         actions: Whether to keep each round's action and context.
         recommend: Whether to end by scoring the action with the highest posterior mean.
-        out: A folder for finished shards. Running again does only what is missing there.
+        out: A folder for finished shards. Running again does only what is missing there,
+            which may be more problems, policies or rounds.
         executor: A `concurrent.futures.Executor` or a Dask client, to play the shards.
         shard_size: Problems played at once. By default it suits the device and its free memory.
         progress: Whether to show a bar. By default, on a terminal.
+
+    Raises:
+        ValueError: For a bad option, or if `out` holds a different study.
+        MemoryError: Before any work, if a problem or the results cannot fit.
     """
     batched = problems is not None
     problems = as_count(problems, "problems") if batched else 1
     shard_size = None if shard_size is None else as_count(shard_size, "shard_size")
-    settings = Settings(rounds, seed, repeats, batch, delay, every, actions, recommend)
-    jobs = _jobs(env, policies, model, settings)
+    timing = batch, delay, every, actions, recommend, 1 if workers is None else workers
+    settings, shared = Settings(rounds, seed, repeats, *timing), {"model": model, "design": design}
+    jobs = make_jobs(env, policies, shared, settings, record=as_records(record), total=problems)
     store = None
     if out is not None:
+        from torchbandit.study.admission import admit
         from torchbandit.study.store import Store
 
         store = Store(out)
@@ -105,6 +129,7 @@ def compare(
         key: memory.shard_size(job, machine, problems, shard_size) for key, job in jobs.items()
     }
     memory.check_results_fit(list(jobs.values()), problems)
+    where = str(device or machine.device)
 
     with own_mode(), ExitStack() as stack:
         if store is None:
@@ -112,52 +137,91 @@ def compare(
             layouts = {key: [range(*pair) for pair in pairwise(edges[key])] for key in jobs}
         else:
             stack.enter_context(store.locked())
-            store.plan(jobs, sizes, problems, machine.device)
+            jobs = {key: job.to_be_saved() for key, job in jobs.items()}
+            admit(store, jobs, sizes, problems, machine.device, partial(_replay, executor, where))
             layouts = {
                 key: [part for part in store.layout(key) if part.start < problems] for key in jobs
             }
+            # A shard that was laid out for more problems is played whole.
+            jobs = {key: replace(job, total=layouts[key][-1].stop) for key, job in jobs.items()}
         gatherers = {key: Gatherer(layouts[key], problems) for key in jobs}
-        tasks = []
+        missing, decisions = [], 0
         # Low problem numbers first, so that an unfinished study already compares every policy.
         parts = ((key, part) for key in jobs for part in layouts[key])
         for key, part in sorted(parts, key=lambda task: task[1].start):
-            if store is not None and store.has(key, part):
-                gatherers[key].add(store.read(key, part))
+            horizons = [] if store is None else store.horizons(key, part)
+            if store is not None and settings.rounds in horizons:
+                gatherers[key].add(store.read(key, part, settings.rounds))
             else:
-                tasks.append((key, part))
+                missing.append((key, part))
+                decisions += len(part) * (settings.rounds - max(horizons, default=0))
 
-        total = settings.rounds * sum(len(part) for _, part in tasks)
-        bar = stack.enter_context(_bar(total, progress))
-        where = str(device or machine.device)
+        bar = stack.enter_context(_bar(decisions, progress))
+        tasks = (
+            (key, part, store.checkpoint(key, part) if store else None) for key, part in missing
+        )
         if executor is None:
             shards = run_here(jobs, tasks, where, bar.update)
         else:
             shards = run_on(executor, jobs, tasks, where, bar.update)
         stack.enter_context(closing(shards))
-        _collect(shards, gatherers, store)
+        _collect(shards, gatherers, store, settings.rounds)
         env_infos = {name: EnvInfo.of(job.env) for (name, _), job in jobs.items()}
-        runs = {key: gatherers[key].run(settings, env_infos[key[0]]) for key in jobs}
+        runs = {
+            key: gatherers[key].run(job.settings, env_infos[key[0]], _makers(job), problems)
+            for key, job in jobs.items()
+        }
     return Study(runs, dict.fromkeys(jobs, problems), batched)
 
 
 def _collect(
-    shards: Iterator[tuple[Key, Shard]], gatherers: dict[Key, Gatherer], store: "Store | None"
+    shards: Iterator[tuple[Key, Shard]],
+    gatherers: dict[Key, Gatherer],
+    store: "Store | None",
+    rounds: int,
 ) -> None:
     """Each shard is copied and saved while the next one plays."""
 
     def keep(key: Key, shard: Shard) -> None:
         if store is not None:
-            store.write(key, shard)
+            from torchbandit.study.admission import new_rounds
+
+            store.write(key, new_rounds(store, key, shard), rounds)
+            shard = store.read(key, shard.problems, rounds) if shard.after else shard
         gatherers[key].add(shard)
 
     keeping: Future | None = None
     with ThreadPoolExecutor(1) as background:
-        for key, shard in shards:
+        for count, (key, shard) in enumerate(shards):
             if keeping is not None:
                 keeping.result()
             keeping = background.submit(keep, key, shard)
+            if store is not None and not count:
+                keeping.result()  # A folder that cannot be written shows now, not a shard later.
     if keeping is not None:
         keeping.result()
+
+
+def _replay(
+    executor: Executor | None, device: str, replay: Callable, job: Job, argument: Any
+) -> Any:
+    """On a worker if there are any, since this machine may lack their device."""
+
+    def work() -> Any:
+        return replay(job, argument, choose_device(device, 1))
+
+    if executor is None or isinstance(executor, ThreadPoolExecutor):
+        return work()
+    return executor.submit(_call, cloudpickle.dumps(work)).result()
+
+
+def _call(parcel: bytes) -> Any:
+    return cloudpickle.loads(parcel)()
+
+
+def _makers(job: Job) -> Makers:
+    parts = job.parts | {"space": job.env.space}
+    return {name: AtHand(parts[name]) for name in ("space", "policy", "model", "design")}
 
 
 def _bar(total: int, progress: bool | None) -> tqdm:
@@ -169,27 +233,3 @@ def _bar(total: int, progress: bool | None) -> tqdm:
         disable=None if progress is None else not (progress and total),
         delay=0 if progress else 1,
     )
-
-
-def _jobs(env: Any, policies: Any, model: Any, settings: Settings) -> dict[Key, Job]:
-    envs = {type(env).__name__: env} if isinstance(env, Env) else env
-    for role, named, example in (
-        ("env", envs, 'a tb.Env, or a dict such as {"branin": tb.envs.Branin()}'),
-        ("policies", policies, 'a dict such as {"ucb": tb.UCB()}'),
-    ):
-        if not isinstance(named, Mapping) or not named:
-            raise TypeError(f"{role} must be {example}, not {named!r}")
-        for name in (name for name in named if not isinstance(name, str) or not name):
-            raise TypeError(f"names in {role} must be text and not empty, but one is {name!r}")
-    if not isinstance(model, Mapping):
-        model = dict.fromkeys(envs, GP() if model is None else model)
-    if model.keys() != envs.keys():
-        raise ValueError(f"model has entries for {list(model)}, but needs them for {list(envs)}")
-    jobs = {}
-    for name, each in envs.items():
-        if not isinstance(each, Env):
-            raise TypeError(f"the environment {name!r} must be a tb.Env, not {each!r}")
-        for label, entry in policies.items():
-            policy, own = entry if isinstance(entry, tuple) else (entry, model[name])
-            jobs[name, label] = Job(each, policy, own, settings)
-    return jobs

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from torchbandit.study.bandits import Makers
 from torchbandit.study.run import Columns, EnvInfo, Run
 from torchbandit.study.settings import Settings
 from torchbandit.study.shard import Shard
@@ -45,6 +46,6 @@ class Gatherer:
                 self.data[name] = values.new_empty(self.count, *values.shape[1:])
             self.data[name][self.rows[start]] = values[:used]
 
-    def run(self, settings: Settings, env_info: EnvInfo) -> Run:
+    def run(self, settings: Settings, env_info: EnvInfo, makers: Makers, total: int) -> Run:
         numbers = [torch.arange(part.start, part.stop, device=CPU) for part in self.parts.values()]
-        return Run(self.data, settings, torch.cat(numbers), self.seconds, env_info)
+        return Run(self.data, settings, torch.cat(numbers), self.seconds, env_info, makers, total)

@@ -1,183 +1,103 @@
-"""Fingerprints that tell one environment, policy or model from another, in any process."""
+"""Tells from their descriptions whether two environments, policies or models are the same."""
 
-import copyreg
-import dis
-import hashlib
+import math
 import re
-import site
-import sys
-import sysconfig
 from collections.abc import Iterator
-from functools import cached_property
-from itertools import pairwise
-from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
-import numpy as np
-import pandas as pd
-import torch
-
-_LIBRARIES: tuple[str | Path, ...] = (
-    sysconfig.get_path("stdlib"),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    Path(__file__).parents[1],
-)
+# Format 1 cut its descriptions to this many characters.
+OLD_LENGTH = 300
 
 
-def fingerprint(value: object) -> str:
-    """A hash of what pickle would keep of `value`, with the user's own code taken by value.
-
-    A pickle itself will not do: it holds addresses and file names, and follows the order of sets.
-    """
-    return _Hasher()(value).hex()
+def has_code(description: Any) -> bool:
+    return _has(description, {"code"})
 
 
-def describe(value: object) -> str:
-    """For people to read, without addresses."""
-    return " ".join(re.sub(r" at 0x[0-9a-f]+", "", repr(value)).split())[:300]
+def is_plain(description: Any) -> bool:
+    """Whether it has only torchbandit's parts and numbers, all of which a `repr` shows."""
+    return not _has(description, {"code", "object", "tensor"})
 
 
-class _Hasher:
-    def __init__(self) -> None:
-        # Objects on the path to the current one, to break cycles, and those that are done.
-        self.open: dict[int, int] = {}
-        self.done: dict[int, tuple[object, bytes]] = {}
-
-    def __call__(self, value: Any) -> bytes:
-        if id(value) in self.done:
-            return self.done[id(value)][1]
-        if id(value) in self.open:
-            return f"cycle {len(self.open) - self.open[id(value)]}".encode()
-        digest = hashlib.blake2b(digest_size=16)
-        self.open[id(value)] = len(self.open)
-        for piece in self._pieces(value):
-            digest.update(len(piece).to_bytes(8, "little") + piece)
-        del self.open[id(value)]
-        if not isinstance(value, int | float | str | tuple):
-            self.done[id(value)] = value, digest.digest()
-        return digest.digest()
-
-    def _pieces(self, value: Any) -> Iterator[bytes]:
-        kind = type(value)
-        if kind is float and value.is_integer():
-            yield repr(int(value)).encode()
-        elif kind in (type(None), type(...), bool, int, float, complex, str, bytes):
-            yield repr(value).encode()
-        elif kind in (list, tuple):
-            yield b"sequence"
-            yield from map(self, value)
-        elif kind is dict:
-            yield b"mapping"
-            yield from map(self, value.items())
-        elif kind in (set, frozenset):
-            yield b"set"
-            yield from sorted(map(self, value))
-        elif kind is np.ndarray and not value.dtype.hasobject:
-            yield from (f"{value.dtype} {value.shape}".encode(), value.tobytes())
-        else:
-            yield b"object"
-            yield from map(self, _parts(value))
+def differences(old: Any, new: Any, place: str = "") -> Iterator[str]:
+    """In words. Code may have any name, and a field that only one side has is no difference."""
+    if _kind(old) != _kind(new) or not (isinstance(old, dict) or _same_value(old, new)):
+        yield f"{place} was {_shown(old)}, not {_shown(new)}"
+    elif not isinstance(old, dict):
+        return
+    elif "fields" in old:
+        for name in (name for name in old["fields"] if name in new["fields"]):
+            yield from differences(old["fields"][name], new["fields"][name], f"{place}.{name}")
+    elif (items := _items(old)) is not None:
+        others = _items(new) or {}
+        if items.keys() != others.keys():
+            sides = (list(own) if "dict" in old else f"{len(own)} long" for own in (items, others))
+            yield "{} was {}, not {}".format(place, *sides)
+        for key in (key for key in items if key in others):
+            yield from differences(items[key], others[key], f"{place}[{key}]")
+    elif "tensor" in old:
+        yield from differences(old["tensor"], new["tensor"], place)
+    elif old != new:
+        yield f"{place} has other values"
 
 
-def _parts(value: Any) -> list[Any]:
-    if isinstance(value, torch.Tensor):
-        raw = value.detach().to_dense().cpu().contiguous().view(-1).view(torch.uint8)
-        return [str(value.dtype), list(value.shape), value.requires_grad, raw.numpy()]
-    if isinstance(value, pd.DataFrame):
-        return [(name, column) for name, column in value.items()]
-    if isinstance(value, pd.Series):
-        hashes = pd.util.hash_pandas_object(value).to_numpy()
-        return [hashes, list(value.cat.categories) if value.dtype == "category" else None]
-    if isinstance(value, ModuleType):
-        return [value.__name__]
-    if isinstance(value, CodeType):
-        return [value.co_code, value.co_consts, value.co_names]
-    if isinstance(value, FunctionType):
-        return _function(value)
-    if isinstance(value, type):
-        return _class(value)
-    if isinstance(value, staticmethod | classmethod):
-        return [value.__func__]
-    if isinstance(value, property | cached_property):
-        return [value.fget if isinstance(value, property) else value.func]
-    if hasattr(value, "cache_info"):
-        return [value.__wrapped__]
-    return _reduced(value)
+def old_difference(stored: str, value: object, place: str) -> str | None:
+    """Format 1 stored a `repr`, which lacks the newer fields. Those must have their defaults."""
+
+    def text(value: Any) -> str:
+        if not is_dataclass(value):
+            return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+        shown = (
+            f"{own.name}={text(getattr(value, own.name))}"
+            for own in fields(value)
+            if f"{own.name}=" in stored or not _is_default(getattr(value, own.name), own.default)
+        )
+        return f"{type(value).__qualname__}({', '.join(shown)})"
+
+    given = " ".join(text(value).split())
+    # A refactoring may rename a function or a class.
+    old, new = (re.sub(r"<function \S+>|<\S+ object>", "code", own) for own in (stored, given))
+    cut = len(stored) == OLD_LENGTH and new.startswith(old.rpartition(" ")[0])
+    return None if old in (new, "code") or cut else f"{place} was {stored}, not {given}"
 
 
-def _reduced(value: Any) -> list[Any]:
-    try:
-        reducer = copyreg.dispatch_table.get(type(value))
-        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
-    except TypeError:
-        # What cannot be pickled is a resource, such as a lock or an open file, not a setting.
-        return [type(value).__qualname__]
-    if isinstance(reduced, str):
-        return [reduced]
-    parts = [list(part) if isinstance(part, Iterator) else part for part in reduced]
-    if len(parts) > 2 and isinstance(parts[2], dict):
-        parts[2] = {
-            name: parts[2][name]
-            for name in sorted(parts[2], key=str)
-            if not isinstance(getattr(type(value), str(name), None), cached_property)
-        }
-        if isinstance(value, torch.nn.Module):
-            # Hooks are keyed by a count of all the hooks that the process has made.
-            hooks = [name for name in parts[2] if name.startswith("_") and "_hooks" in name]
-            parts[2] |= {name: list(parts[2][name].values()) for name in hooks}
-    return parts
+def _is_default(value: Any, default: Any) -> bool:
+    return default is not MISSING and type(value) is type(default) and value == default
 
 
-def _is_library(file: str | None) -> bool:
-    return file is None or any(Path(file).is_relative_to(folder) for folder in _LIBRARIES)
+def _has(description: Any, keys: set[str]) -> bool:
+    if isinstance(description, list):
+        return any(_has(item, keys) for item in description)
+    if not isinstance(description, dict):
+        return False
+    inner = description.get("fields", description)
+    return bool(keys & description.keys()) or _has(list(inner.values()), keys)
 
 
-def _class(kind: type) -> list[Any]:
-    module = sys.modules.get(kind.__module__)
-    if kind.__module__ != "__main__" and _is_library(getattr(module, "__file__", None)):
-        return [kind.__qualname__, kind.__module__.partition(".")[0]]
-    members = {
-        name: member
-        for name, member in vars(kind).items()
-        if isinstance(member, FunctionType) or not name.startswith(("__", "_abc_"))
-    }
-    return [kind.__qualname__, kind.__bases__, members]
+def _kind(description: Any) -> Any:
+    if not isinstance(description, dict):
+        return None
+    key, value = next(iter(description.items()))
+    if key in ("class", "object"):
+        return value, "fields" in description
+    return "list" if key == "tuple" else key
 
 
-def _function(function: FunctionType) -> list[Any]:
-    code = function.__code__
-    variables = {}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            variables[name] = cell.cell_contents
-        except ValueError:  # It has yet to be assigned.
-            continue
-    if _is_library(code.co_filename) and code.co_name != "<lambda>":
-        return [function.__module__, function.__qualname__, variables]
-    instructions = list(_instructions(code))
-    for step in instructions:
-        if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
-            variables[step.argval] = function.__globals__[step.argval]
-    # What the function itself assigns or appends to is a counter or a log, not a setting.
-    for step, following in pairwise(instructions):
-        logs = step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and following.argval == "append"
-        if logs or step.opname in ("STORE_GLOBAL", "STORE_DEREF"):
-            variables.pop(step.argval, None)
-    # `config.scale` is as much a setting as `scale`, where `config` is the user's own module.
-    names = sorted({step.argval for step in instructions if step.opcode in dis.hasname})
-    attributes = [
-        {name: vars(module)[name] for name in names if name in vars(module)}
-        for module in variables.values()
-        if isinstance(module, ModuleType) and not _is_library(getattr(module, "__file__", None))
-    ]
-    defaults = function.__defaults__, function.__kwdefaults__
-    return [code, defaults, vars(function), variables, attributes]
+def _items(description: dict[str, Any]) -> dict[Any, Any] | None:
+    if "dict" in description:
+        return {repr(key): item for key, item in description["dict"]}
+    items = description.get("list", description.get("tuple"))
+    return None if items is None else dict(enumerate(items))
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+def _same_value(old: Any, new: Any) -> bool:
+    """Another machine may round a computed setting, such as an optimum, in its own way."""
+    numbers = isinstance(old, float) and isinstance(new, float)
+    return math.isclose(old, new, rel_tol=1e-14) if numbers else old == new
+
+
+def _shown(description: Any) -> str:
+    if not isinstance(description, dict):
+        return repr(description)
+    key, value = next(iter(description.items()))
+    return value if isinstance(value, str) else f"a {key}"

@@ -1,5 +1,7 @@
 """The kinds of regret: their names, and how each follows from single rounds."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from jaxtyping import Float
@@ -12,6 +14,9 @@ _NAMES = {
     "simple": ("simple_regret", "best_value"),
     "recommended": ("recommended_regret", "recommended_value"),
 }
+TOTAL, FAILURES, WORST, BEST = range(4)
+
+Rounds = Float[Tensor, "... T"]
 
 
 def measure_name(kind: str, knows_optimum: bool) -> str:
@@ -20,19 +25,54 @@ def measure_name(kind: str, knows_optimum: bool) -> str:
     return _NAMES[kind][not knows_optimum]
 
 
-def accumulated(values: Float[Tensor, "... T"], kind: str, lower_is_better: bool) -> Tensor:
-    running = _running_total if kind == "cumulative" else _running_best
-    return running(values) if lower_is_better else -running(-values)
+class Running:
+    """Totals and bests of `values`, where NaN is a failed round. They go on from `before`."""
 
+    def __init__(
+        self, values: Rounds, lower_is_better: bool, before: Float[Tensor, "B 4"] | None = None
+    ) -> None:
+        self._lower, self._before = lower_is_better, before
+        self._loss = self._signed(values)
 
-def _running_total(loss: Float[Tensor, "... T"]) -> Float[Tensor, "... T"]:
-    """Each failed round, a NaN, costs as much as the worst round so far, so none comes free."""
-    failed = loss.isnan()
-    if not failed.any():
-        return loss.cumsum(-1)
-    return loss.nan_to_num(0).cumsum(-1) - failed.cumsum(-1) * _running_best(-loss)
+    @property
+    def cumulative(self) -> Rounds:
+        """Each failed round costs as much as the worst round so far, so none comes free."""
+        if self._before is None and not self._loss.isnan().any():
+            return self._signed(self._loss.cumsum(-1))
+        return self._signed(self._total + self._failures * self._worst)
 
+    @property
+    def simple(self) -> Rounds:
+        """NaN until a round succeeds."""
+        return self._signed(self._best)
 
-def _running_best(loss: Float[Tensor, "... T"]) -> Float[Tensor, "... T"]:
-    """NaN until a round succeeds."""
-    return torch.from_numpy(np.fmin.accumulate(loss.numpy(), -1))
+    @property
+    def end(self) -> Float[Tensor, "B 4"]:
+        """The `before` of the rounds that follow."""
+        parts = self._total, self._failures, self._worst, self._best
+        return torch.stack([part[:, -1] for part in parts], 1)
+
+    @cached_property
+    def _total(self) -> Rounds:
+        return self._scan(np.add, self._loss.nan_to_num(0), TOTAL)
+
+    @cached_property
+    def _failures(self) -> Rounds:
+        return self._scan(np.add, self._loss.isnan().double(), FAILURES)
+
+    @cached_property
+    def _worst(self) -> Rounds:
+        return self._scan(np.fmax, self._loss, WORST)
+
+    @cached_property
+    def _best(self) -> Rounds:
+        return self._scan(np.fmin, self._loss, BEST)
+
+    def _scan(self, operation: np.ufunc, values: Rounds, column: int) -> Rounds:
+        count = values.shape[-1]
+        if self._before is not None:
+            values = torch.cat([self._before[:, column, None], values], 1)
+        return torch.from_numpy(operation.accumulate(values.numpy(), -1))[..., -count:]
+
+    def _signed(self, values: Rounds) -> Rounds:
+        return values if self._lower else -values

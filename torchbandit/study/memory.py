@@ -9,8 +9,7 @@ import torch
 from torchbandit.devices import choose_device
 from torchbandit.policies.top_two import REDRAWS, TopTwoThompson
 from torchbandit.study.host import check_fits, gibibytes
-from torchbandit.study.rollout import Rollout
-from torchbandit.study.shard import Job
+from torchbandit.study.setups import Job
 from torchbandit.tensors import CPU, own_mode
 
 MIB = 2**20
@@ -75,13 +74,18 @@ def result_bytes(job: Job) -> int:
     env, settings = job.env, job.settings
     action = 8 * env.space.dimension if env.space.grid is None else 4
     each = 32 + settings.actions * (action + 8 * env.contexts)
-    return settings.kept * each + action + 24
+    # A guess, since a record's shape shows only when it is taken.
+    each += sum(
+        8 * (env.space.dimension + 4 if own == "hyperparameters" else 1)
+        for own in job.record.values()
+    )
+    return settings.kept() * each + action + 24
 
 
 def working_bytes(job: Job) -> int:
     """One problem's share of a shard's peak. `python -m benchmarks.studies estimates` checks it."""
     with own_mode():
-        rollout = Rollout(job.env, job.policy, job.model, range(1), CPU, 0, job.settings.repeats)
+        rollout = job.rollout(range(1), CPU)
     engine = rollout.engine
     settings, posterior = job.settings, engine.start.posterior
     arms = 0 if posterior.arms is None else posterior.arms.shape[1]
@@ -96,9 +100,9 @@ def working_bytes(job: Job) -> int:
     numbers = 2 * settings.rounds + 8 * arms + job.env.working_numbers()
     if not job.policy.uses_model:
         numbers += 3 * settings.rounds * columns
-    if job.policy.needs_history:
+    if job.policy.needs_history or any(map(callable, job.record.values())):
         numbers += 3 * settings.rounds * columns
-    if job.policy.uses_model or settings.recommend:
+    if job.policy.uses_model or settings.recommend or set(job.record) - {"truth", "alpha"}:
         try:
             numbers += engine.start.working_numbers(
                 settings.rounds, job.policy.joint_points(posterior)

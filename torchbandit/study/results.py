@@ -8,14 +8,12 @@ import numpy as np
 from torchbandit.files import FilePath
 from torchbandit.study.host import FRAME_REMEDY, check_fits
 from torchbandit.study.run import Run
+from torchbandit.study.setups import Key
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from torchbandit.study.summary import Summary
-
-# The names of an environment and a policy.
-Key = tuple[str, str]
 
 
 class Study(Mapping[Any, Run]):
@@ -68,11 +66,15 @@ class Study(Mapping[Any, Run]):
 
         return summarise(self, baseline, confidence)
 
-    def curves(self, confidence: float = 0.95) -> "pd.DataFrame":
-        """Means over problems with their intervals, a row for each run and kept round."""
+    def curves(self, confidence: float = 0.95, x: str = "round") -> "pd.DataFrame":
+        """Means over problems with their intervals, a row for each run and kept round.
+
+        With `x="time"` there is a row for each of a grid of times, and only trials that have
+        finished by then count.
+        """
         from torchbandit.study.summary import curves
 
-        return curves(self, confidence)
+        return curves(self, confidence, x)
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each environment, policy, problem and kept round."""
@@ -99,7 +101,10 @@ class Study(Mapping[Any, Run]):
         path: FilePath | None = None,
         **options: Any,
     ) -> Any:
-        """Regret by round, as Matplotlib axes. See `tb.plot.regret_curves`."""
+        """Regret by round or, with `x="time"`, by time, as Matplotlib axes.
+
+        See `tb.plot.regret_curves`.
+        """
         from torchbandit.plot.regret import regret_curves
 
         return regret_curves(self, kind, path, **options)

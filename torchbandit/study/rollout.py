@@ -1,15 +1,15 @@
 """Plays one batch of problems against an environment."""
 
-from collections import deque
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from torchbandit.data import Data
+from torchbandit.data import is_reward
 from torchbandit.designs import Design
 from torchbandit.engine import Engine
 from torchbandit.envs.base import Env, Play, Problems
@@ -17,6 +17,9 @@ from torchbandit.gp.model import GP
 from torchbandit.policies.base import Policy
 from torchbandit.spaces.base import Actions
 from torchbandit.streams import Stream
+from torchbandit.study.pending import Pending, arrived
+from torchbandit.study.records import Decision, Record, listen_to_alpha
+from torchbandit.tensors import as_double, kept
 
 
 class Outcome(NamedTuple):
@@ -24,10 +27,37 @@ class Outcome(NamedTuple):
     reward: Float[Tensor, " B"]
     regret: Float[Tensor, " B"]
     mean: Float[Tensor, " B"]
+    # None where no trial can fail, and where all take equally long.
+    succeeded: Bool[Tensor, " B"] | None
+    duration: Float[Tensor, " B"] | None
+    # What `Rollout.rounds` adds: the choice, when its trial finishes, and what can be recorded.
+    actions: Actions | None = None
+    time: Float[Tensor, "B 1"] | None = None
+    decision: Decision | None = None
+
+
+def draw(env: Env, problems: range, device: torch.device, seed: int) -> Problems:
+    return env.draw(Stream.seeded(seed, problems, device).child("environment"))
+
+
+def outcome_of(env: Env, problems: Problems, play: Play) -> Outcome:
+    mean = problems.mean(play)
+    optimum = problems.optimum(play.t, play.context)
+    regret = mean - optimum if env.minimize else optimum - mean
+    reward = problems.reward(play, mean)
+    duration = None
+    if problems.fixed_duration is None:
+        duration = as_double(problems.duration(play), "duration", mean.device)
+        if duration.shape not in ((), mean.shape):
+            raise ValueError(f"durations must have shape [B], not {list(duration.shape)}")
+        duration = duration.expand_as(mean)
+    return Outcome(
+        play, reward, regret, mean, is_reward(reward) if env.can_fail else None, duration
+    )
 
 
 class Rollout:
-    """Use it inside `own_mode`."""
+    """Use it inside `own_mode`. Without a `design`, a policy that uses no model gets none."""
 
     def __init__(
         self,
@@ -39,9 +69,13 @@ class Rollout:
         seed: int,
         repeats: bool = True,
         design: Design | None = None,
+        *,
+        total: int | None = None,
+        rounds: int | None = None,
+        record: Mapping[str, Record] | None = None,
     ) -> None:
         self.env = env
-        self._stream = Stream.seeded(seed, problems, device).child("environment")
+        self._draw: Callable[[], Problems] = lambda: draw(env, problems, device, seed)
         self.engine = Engine.of(
             env.space,
             policy,
@@ -53,48 +87,74 @@ class Rollout:
             minimize=env.minimize,
             repeats=repeats,
             contexts=env.contexts,
+            total=total,
+            rounds=rounds,
         )
-        self.state = self.engine.initial()
+        self.state = self.engine.initial(keep_data=any(map(callable, (record or {}).values())))
+        self.pending = Pending()
+        # Whether to tell each failure as a reward of 0, which needs no wait for the device. Whoever
+        # sets this must discard the run if one happens.
+        self.assumes_success = False
+        self._alphas: list[Tensor | float] | None = None
+        self._asynchronous = False
 
     @cached_property
     def problems(self) -> Problems:
         """Drawn on first use, since sizing a shard needs only the engine."""
-        return self.env.draw(self._stream)
+        return self._draw()
 
-    def rounds(self, count: int, batch: int = 1, delay: int = 0) -> Iterator[Outcome]:
-        """Rewards arrive together, `delay` rounds after the last of each `batch` of actions."""
-        engine = self.engine
-        pending: deque[Data] = deque()
-        rewards: deque[Tensor] = deque()
-        for t in range(1, count + 1):
+    def keep_decisions(self) -> None:
+        """Give each outcome its `decision`."""
+        self._alphas = listen_to_alpha(self.engine.policy)
+
+    def rounds(
+        self, last: int, batch: int = 1, delay: int = 0, workers: int = 1
+    ) -> Iterator[Outcome]:
+        """Play on to round `last`.
+
+        Rewards arrive together, `delay` rounds after the last of each `batch` of actions. With
+        several `workers`, the soonest arrives whenever all of them are busy.
+        """
+        engine, pending, self._asynchronous = self.engine, self.pending, workers > 1
+        for t in range(self.state.rounds + 1, last + 1):
             context = self.problems.context(t)
-            self.state, actions = engine.ask(self.state, pending, context)
-            outcome = self._outcome(actions, t, context)
-            pending.append(
-                engine.rows(
-                    self.state, actions.as_row(), None if context is None else context.unsqueeze(1)
-                )
-            )
-            rewards.append(outcome.reward.unsqueeze(1))
-            arrived = count if t == count else max(t - delay, 0) // batch * batch
-            while len(pending) > t - arrived:
-                rows = engine.rewarded(pending.popleft(), rewards.popleft())
-                self.state = engine.tell(self.state, rows, complete=not self.env.can_fail)
-            yield outcome
+            self.state, actions = engine.ask(self.state, pending.rows, context)
+            outcome, decision = self.outcome(actions, t, context), None
+            if self._alphas is not None:
+                alpha = self._alphas[-1] if self._alphas else math.nan
+                seen = self.state, tuple(pending.rows), context, outcome.actions or actions
+                decision = Decision(engine, *seen, outcome.mean, alpha)
+                self._alphas.clear()
+            time = self._start(outcome, outcome.actions or actions)
+            self._wait_until(t - arrived(t, batch, delay, workers))
+            yield outcome._replace(actions=actions, time=time, decision=decision)
 
     def recommendation(self) -> Outcome:
-        """What the action of highest posterior mean would bring in the coming round."""
-        t = self.state.rounds + 1
+        """What the action of highest posterior mean would bring, once every trial has finished."""
+        self._wait_until(0)
+        engine, t = self.engine, self.state.rounds + 1
         context = self.problems.context(t)
-        return self._outcome(
-            self.engine.recommend(self.state, self.engine.posterior(self.state, context)),
-            t,
-            context,
+        actions = engine.recommend(self.state, engine.posterior(self.state, context))
+        return Rollout.outcome(self, actions, t, context)
+
+    def outcome(self, actions: Actions, t: int, context: Tensor | None) -> Outcome:
+        """A subclass may play other actions instead, and give them as the outcome's `actions`."""
+        play = Play(self.engine.decode(actions), actions.arm, t, context)
+        return outcome_of(self.env, self.problems, play)
+
+    def _start(self, outcome: Outcome, actions: Actions) -> Tensor | None:
+        context, reward, duration = outcome.play.context, outcome.reward, outcome.duration
+        contexts = None if context is None else context.unsqueeze(1)
+        if self.assumes_success and outcome.succeeded is not None:
+            reward = kept(reward, outcome.succeeded, 0.0)
+        return self.pending.add(
+            self.engine.rows(self.state, actions.as_row(), contexts),
+            reward.unsqueeze(1),
+            None if duration is None else duration.unsqueeze(1),
         )
 
-    def _outcome(self, actions: Actions, t: int, context: Tensor | None) -> Outcome:
-        play = Play(self.engine.decode(actions), actions.arm, t, context)
-        mean = self.problems.mean(play)
-        optimum = self.problems.optimum(t, context)
-        regret = mean - optimum if self.env.minimize else optimum - mean
-        return Outcome(play, self.problems.reward(play, mean), regret, mean)
+    def _wait_until(self, running: int) -> None:
+        complete = self.assumes_success or not self.env.can_fail
+        while len(self.pending.rows) > running:
+            rows = self.engine.rewarded(*self.pending.pop(self._asynchronous))
+            self.state = self.engine.tell(self.state, rows, complete)

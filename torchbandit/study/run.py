@@ -2,21 +2,31 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchbandit.envs.base import Env
-from torchbandit.spaces.base import Actions
+from torchbandit.spaces.base import Actions, Domain
+from torchbandit.study.bandits import Makers, made
 from torchbandit.study.host import FRAME_REMEDY, check_fits
-from torchbandit.study.measures import accumulated, measure_name
+from torchbandit.study.measures import Running, measure_name
+from torchbandit.study.pending import arrivals, fixed_times
+from torchbandit.study.records import PREFIX, nested
 from torchbandit.study.settings import Settings
-from torchbandit.tensors import CPU
+from torchbandit.tensors import CPU, as_count, as_double, as_scalar
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from torchbandit.designs import Design
+    from torchbandit.gp.model import GP
+    from torchbandit.live.bandit import Bandit
+    from torchbandit.policies.base import Policy
 
 # Host tensors whose first axis is the problem. Those of a recommendation have no axis of rounds.
 Columns = dict[str, Tensor]
@@ -30,19 +40,26 @@ class EnvInfo(NamedTuple):
     optimum_is_estimate: bool
     # Every action of a finite space, so that a round need only keep its row number.
     features: Float[Tensor, "M d"] | None
+    # What every trial takes, where no times are stored.
+    duration: float = 1.0
 
     @staticmethod
     def of(env: Env) -> "EnvInfo":
         grid, features = env.space.grid, None
         if grid is not None:
             features = env.space.decode(Actions(grid, torch.arange(len(grid), device=CPU)))
-        return EnvInfo(list(env.space.names), bool(env.minimize), env.optimum_is_estimate, features)
+        facts = list(env.space.names), bool(env.minimize), env.optimum_is_estimate, features
+        return EnvInfo(*facts, float(env.duration) if isinstance(env.duration, Real) else 1.0)
 
 
-def kept_rounds(settings: Settings) -> Int[Tensor, " T"]:
-    return (torch.arange(1, settings.kept + 1, device=CPU) * settings.every).clamp_max(
-        settings.rounds
-    )
+def is_final(name: str) -> bool:
+    """Whether a column has no axis of rounds."""
+    return name == "failures" or name.startswith("recommended")
+
+
+def kept_rounds(settings: Settings, after: int = 0) -> Int[Tensor, " T"]:
+    turns = torch.arange(after // settings.every + 1, settings.kept() + 1, device=CPU)
+    return (turns * settings.every).clamp_max(settings.rounds)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,6 +77,9 @@ class Run:
     # Time spent on the rounds, summed over shards. The recommendation is not counted.
     seconds: float
     env_info: EnvInfo
+    makers: Makers
+    # How many problems the study has, finished or not.
+    total: int
 
     @property
     def knows_optimum(self) -> bool:
@@ -122,6 +142,64 @@ class Run:
     def contexts(self) -> Float[Tensor, "B T c"] | None:
         return self.data.get("context") if self.settings.actions else self._kept("context")
 
+    @cached_property
+    def times(self) -> Float[Tensor, "B T"]:
+        """When each round's trial finished. Trials that run at once may finish out of order."""
+        if "time" in self.data:
+            return self.data["time"]
+        times = fixed_times(self.settings, self.env_info.duration)
+        return times[self.rounds - 1].expand_as(self.rewards)
+
+    @property
+    def records(self) -> dict[str, Any]:
+        """What `record=` asked for, by name: `[B, T, ...]`, or a dict of those."""
+        return nested(self.data)
+
+    def bandit(
+        self,
+        problem: int = 0,
+        *,
+        space: Domain | None = None,
+        policy: "Policy | None" = None,
+        model: "GP | None" = None,
+        design: "Design | None" = None,
+    ) -> "Bandit":
+        """The problem with this number as a live bandit on the CPU, with all its trials told.
+
+        A folder holds no code, so after `load_study` supply any part that has your own in it.
+
+        Raises:
+            ValueError: If there is no such problem, a part is missing, or the run did not keep
+                every round's action.
+        """
+        from torchbandit.live.bandit import Bandit
+
+        settings, numbers = self.settings, self.problems.tolist()
+        if settings.every > 1 or not settings.actions:
+            raise ValueError("a bandit needs every action, so run with every=1 and actions=True")
+        if (problem := as_count(as_scalar(problem), "problem", least=0)) not in numbers:
+            raise ValueError(f"this run of {len(numbers):,} problems has no problem {problem}")
+        parts = made(
+            self.makers, {"space": space, "policy": policy, "model": model, "design": design}
+        )
+        row = numbers.index(problem) if self.rewards.dim() > 1 else slice(None)
+        trials = {
+            "x": self.actions,
+            "reward": self.rewards,
+            "arm": self.arms,
+            "context": self.contexts,
+        }
+        return Bandit.replayed(
+            **parts,
+            trials={name: own[row].numpy() for name, own in trials.items() if own is not None},
+            arrivals=arrivals(settings, self.times[row]),
+            problem=problem,
+            total=self.total,
+            seed=settings.seed,
+            minimize=self.env_info.minimize,
+            repeats=settings.repeats,
+        )
+
     def measure_name(self, kind: str) -> str:
         """The name of a kind of measure: instant, cumulative, average, simple or recommended."""
         return measure_name(kind, self.knows_optimum)
@@ -132,15 +210,46 @@ class Run:
         if kind == "average":
             return self.measure("cumulative") / self.rounds
         if kind in ("cumulative", "simple") and name not in self.data:
-            self.data[name] = accumulated(self.measure("instant"), kind, self.lower_is_better)
+            self.data[name] = getattr(Running(self.measure("instant"), self.lower_is_better), kind)
         return self._kept(name)
+
+    def measure_by_time(self, kind: str, times: Any) -> Float[Tensor, "B times"]:
+        """A kind of measure over the trials that have finished by each of these times.
+
+        Before the first has, it is NaN, and a total is 0. With `every=k` it moves on to a kept
+        round once all trials up to that one have finished.
+        """
+        if self.measure_name(kind) == self.measure_name("recommended"):
+            raise ValueError("a recommendation is made only once, so it has no curve")
+        clock, order = self.clock.sort(dim=-1, stable=True)
+        if self.settings.every > 1:
+            values = self.measure(kind)
+        else:
+            data = {self.measure_name("instant"): self.measure("instant").gather(-1, order)}
+            values = replace(self, data=data).measure(kind)
+        times = as_double(times, "times", CPU).flatten().repeat(*clock.shape[:-1], 1)
+        finished = torch.searchsorted(clock.contiguous(), times, right=True)
+        return pad(values, (1, 0), value=0 if kind == "cumulative" else torch.nan).gather(
+            -1, finished
+        )
+
+    @property
+    def clock(self) -> Float[Tensor, "B T"]:
+        """The times at which `measure_by_time` changes."""
+        return self.data.get("latest_time", self.times)
 
     @property
     def lower_is_better(self) -> bool:
         return self.knows_optimum or self.env_info.minimize
 
+    @property
+    def times_are_rounds(self) -> bool:
+        own = self.settings
+        one_at_a_time = (own.batch, own.delay, own.workers) == (1, 0, 1)
+        return one_at_a_time and "time" not in self.data and self.env_info.duration == 1
+
     def to_frame(self) -> "pd.DataFrame":
-        """A row for each problem and kept round."""
+        """A row for each problem and kept round, with the records that are single numbers."""
         import pandas as pd
 
         # Six columns, up to six more in temporaries and running totals, and the actions.
@@ -154,6 +263,13 @@ class Run:
         }
         for kind in ("instant", "cumulative", "simple"):
             columns[self.measure_name(kind)] = self.measure(kind).flatten()
+        if not self.times_are_rounds:
+            columns["time"] = self.times.flatten()
+        for name in (name for name in self.data if name.startswith(PREFIX)):
+            if self.data[name].numel() == self.rewards.numel():
+                short = name.removeprefix(PREFIX)
+                taken = short in (*columns, *self.env_info.names, "arm", "environment", "policy")
+                columns[name if taken else short] = self.data[name].flatten()
         if self.settings.actions:
             if self.arms is not None:
                 columns["arm"] = self.arms.flatten()

@@ -4,44 +4,36 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.data import is_reward
-from torchbandit.envs.base import Env
-from torchbandit.gp.model import GP
-from torchbandit.policies.base import Policy
-from torchbandit.study.measures import accumulated, measure_name
+from torchbandit.study.checkpoint import TRACED, Checkpoint, capture, restore, watch_policy
+from torchbandit.study.measures import Running, measure_name
 from torchbandit.study.rollout import Outcome, Rollout
 from torchbandit.study.run import Columns, kept_rounds
-from torchbandit.study.settings import Settings
-from torchbandit.tensors import CPU, DOUBLE, own_mode
+from torchbandit.study.setups import Job
+from torchbandit.tensors import CPU, DOUBLE, constant, own_mode
 
 Advance = Callable[[int], object]
 
 TOTALLED_AT_ONCE = 2**22
-
-
-@dataclass(frozen=True)
-class Job:
-    """One policy on one environment."""
-
-    env: Env
-    policy: Policy
-    model: GP
-    settings: Settings
+# A run that assumes success looks for a failure after this many rounds, and at each doubling.
+FIRST_LOOK = 4
 
 
 class Shard(NamedTuple):
     problems: range
     data: Columns
     seconds: float
+    # `data` holds the rounds past this one.
+    after: int = 0
+    checkpoint: Checkpoint | None = None
 
 
 @contextmanager
@@ -58,11 +50,30 @@ def fixed_threads(device_type: str) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def play(job: Job, problems: range, device: torch.device, advance: Advance = int) -> Shard:
-    """`advance` is told of each round's decisions. Out of CUDA memory, play each half in turn."""
+def play(
+    job: Job,
+    problems: range,
+    device: torch.device,
+    advance: Advance = int,
+    earlier: Checkpoint | None = None,
+) -> Shard:
+    """Go on from `earlier` if that is possible, and otherwise play from round 1.
+
+    `advance` is told of each round's decisions. Out of CUDA memory, play each half in turn.
+    """
+
+    def attempt(assumes_success: bool) -> Shard | None:
+        rollout = job.rollout(problems, device)
+        rollout.assumes_success = assumes_success
+        return play_out(job, rollout, advance, earlier)
+
     try:
         with own_mode(), fixed_threads(device.type):
-            return _play(job, problems, device, advance)
+            # Looking for failures makes a GPU wait in every round, and most functions have none.
+            hopeful = device.type == "cuda" and job.env.can_fail and job.env.vectorized
+            shard = (attempt(True) if hopeful else None) or attempt(False)
+            assert shard is not None
+            return shard
     except torch.OutOfMemoryError as error:
         if len(problems) == 1:
             raise MemoryError(
@@ -77,72 +88,161 @@ def play(job: Job, problems: range, device: torch.device, advance: Advance = int
     middle = len(problems) // 2
     first, second = (play(job, half, device) for half in (problems[:middle], problems[middle:]))
     data = {name: torch.cat([values, second.data[name]]) for name, values in first.data.items()}
-    return Shard(problems, data, first.seconds + second.seconds)
+    checkpoint = first.checkpoint and first.checkpoint._replace(state={})
+    return Shard(problems, data, first.seconds + second.seconds, 0, checkpoint)
 
 
-def _play(job: Job, problems: range, device: torch.device, advance: Advance) -> Shard:
-    start, settings = time.perf_counter(), job.settings
-    rollout = Rollout(
-        job.env, job.policy, job.model, problems, device, settings.seed, settings.repeats
-    )
-    optimum = rollout.problems.optimum(1, rollout.problems.context(1))
-    known = isinstance(optimum, Tensor) or not math.isnan(optimum)
-
-    def score(outcome: Outcome) -> Tensor:
-        values = outcome.regret if known else outcome.mean
-        return values.where(is_reward(outcome.reward), torch.nan) if job.env.can_fail else values
-
-    # Rounds come first on the device, so that each round writes a few contiguous rows.
-    scores = torch.empty(settings.rounds, len(problems), dtype=DOUBLE, device=device)
-    buffers: Columns = {}
-    with ThreadPoolExecutor(1) as background:
-        for t, outcome in enumerate(
-            rollout.rounds(settings.rounds, settings.batch, settings.delay)
-        ):
-            scores[t] = score(outcome)
-            fields = _fields(outcome, settings.actions)
-            if not buffers:
-                for name, values in fields.items():
-                    dtype = torch.int32 if name == "arm" else DOUBLE
-                    buffers[name] = values.new_empty(settings.kept, *values.shape, dtype=dtype)
-                if settings.every == 1:
-                    # Totals and bests then follow from these, and are worked out on demand.
-                    buffers[measure_name("instant", known)] = scores
-                # First touching host memory is slower than a GPU's copy to it, so do that now.
-                host = background.submit(_host_like, buffers)
-            if (t + 1) % settings.every == 0 or t + 1 == settings.rounds:
-                for name, values in fields.items():
-                    buffers[name][t // settings.every] = values
-            advance(len(problems))
-
-    # Moving the counts waits for the device, so the clock then covers every round.
-    final = {"failures": scores.isnan().sum(0).cpu()}
-    seconds = time.perf_counter() - start
-    if settings.recommend:
-        outcome = rollout.recommendation()
-        final[measure_name("recommended", known)] = score(outcome)
-        name, action = _action(outcome)
-        final[f"recommended_{name}"] = action.int() if name == "arm" else action
-    del rollout
-    data = host.result()
-    for name, values in buffers.items():
+def play_out(
+    job: Job, rollout: Rollout, advance: Advance = int, earlier: Checkpoint | None = None
+) -> Shard | None:
+    """None if the rollout assumed success, and a trial failed."""
+    start, settings, problems = time.perf_counter(), job.settings, rollout.engine.batch.problems
+    if earlier is None or not restore(rollout, earlier.state):
+        earlier = Checkpoint(0, {}, {})
+    if job.record or job.has_code("policy"):
+        rollout.keep_decisions()
+    unchanged = watch_policy(rollout) if job.has_code("policy") else lambda: True
+    after = earlier.rounds
+    if (played := _rounds(job, rollout, after, advance)) is None:
+        return None
+    seconds, data, carried = time.perf_counter() - start, played.host, {}
+    for name, values in played.columns.items():
         data[name].copy_(values.transpose(0, 1))
+    size = sum(values.nbytes for values in data.values()) * settings.kept() // settings.kept(after)
+    state = capture(rollout, size) if job.code is not None and unchanged() else {}
+    data["failures"] = carried["failures"] = played.failures + torch.as_tensor(
+        earlier.state.get("failures", 0), device=CPU
+    )
+    if settings.recommend:
+        data |= _recommendation(rollout, played.known)
     if settings.every > 1:
-        data |= _totals(scores, job, known)
-    return Shard(problems, data | {name: values.cpu() for name, values in final.items()}, seconds)
+        totals, carried["totals"] = _totals(played.scores, job, played.known, earlier)
+        data |= totals
+    if job.code is None:
+        return Shard(problems, data, seconds)
+    state = state and state | {name: values.numpy() for name, values in carried.items()}
+    trace = {name: values.numpy(force=True) for name, values in played.trace.items()}
+    if after:
+        trace = {name: np.concatenate([own, trace[name]]) for name, own in earlier.trace.items()}
+    return Shard(problems, data, seconds, after, Checkpoint(settings.rounds, state, trace))
+
+
+class _Played(NamedTuple):
+    """Rounds come first on the device, so that each round writes a few contiguous rows."""
+
+    columns: Columns
+    trace: Columns
+    # Regret if the optimum is `known`, and otherwise the noiseless value. NaN is a failure.
+    scores: Float[Tensor, "T B"]
+    known: bool
+    # On the host: room for the `columns`, and how many rounds failed.
+    host: Columns
+    failures: Tensor
+
+
+def _rounds(job: Job, rollout: Rollout, after: int, advance: Advance) -> _Played | None:
+    settings, size, device = job.settings, rollout.engine.stream.problems, rollout.engine.device
+    optimum = rollout.problems.optimum(after + 1, rollout.problems.context(after + 1))
+    known = isinstance(optimum, Tensor) or not math.isnan(optimum)
+    scores = torch.empty(settings.rounds - after, size, dtype=DOUBLE, device=device)
+    # With every round kept, totals and bests follow from the scores on demand.
+    instant = {measure_name("instant", known): scores} if settings.every == 1 else {}
+    results, trace = _Rows(settings.kept(after)), _Rows(len(scores))
+    host: Future[Columns] | None = None
+    timing = settings.batch, settings.delay, settings.workers
+    with ThreadPoolExecutor(1) as background:
+        for count, outcome in enumerate(rollout.rounds(settings.rounds, *timing), 1):
+            _score(outcome, known, scores[count - 1])
+            if job.code:
+                trace.append({name: own[:TRACED] for name, own in traced_fields(outcome).items()})
+            if settings.keeps(after + count):
+                results.append(_fields(outcome, job, rollout))
+                # First touching host memory is slower than a GPU's copy to it, so do that now.
+                host = host or background.submit(_host_like, results.columns | instant)
+            advance(size)
+            looks = rollout.assumes_success and count >= FIRST_LOOK and count.bit_count() == 1
+            if looks and scores[:count].isnan().any():
+                break
+    # Moving the counts waits for the device, so the clock then covers every round.
+    failures = scores[:count].isnan().sum(0).cpu()
+    if rollout.assumes_success and failures.any():
+        advance(-count * size)
+        return None
+    if (latest := rollout.pending.latest) is not None and not latest.isfinite().all():
+        raise ValueError("a trial's duration must be finite and not negative")
+    assert host is not None
+    return _Played(results.columns | instant, trace.columns, scores, known, host.result(), failures)
+
+
+def traced_fields(outcome: Outcome) -> Columns:
+    """All that the environment gave and, if the outcome says, that the policy chose."""
+    play, actions, decision = outcome.play, outcome.actions, outcome.decision
+    fields = {"x": play.x, "arm": play.arm, "context": play.context, "duration": outcome.duration}
+    fields |= {"reward": outcome.reward, "regret": outcome.regret, "value": outcome.mean}
+    fields |= {"chosen": actions and actions.x, "alpha": decision and decision.alpha}  # type: ignore[dict-item]
+    return {name: values for name, values in fields.items() if values is not None}
+
+
+class _Rows:
+    """Tensors on the device that are filled a round at a time."""
+
+    def __init__(self, size: int) -> None:
+        self.columns: Columns = {}
+        self._size, self._filled = size, 0
+
+    def append(self, fields: Columns) -> None:
+        if not self._filled:
+            for name, values in fields.items():
+                dtype = DOUBLE if values.is_floating_point() else values.dtype
+                dtype = torch.int32 if name == "arm" else dtype
+                self.columns[name] = values.new_empty(self._size, *values.shape, dtype=dtype)
+        if fields.keys() != self.columns.keys():
+            changed = sorted(fields.keys() ^ self.columns.keys())
+            raise ValueError(f"{changed} must be given in every round or in none")
+        for name, values in fields.items():
+            column = self.columns[name]
+            rounded = values.is_floating_point() and not column.is_floating_point()
+            if values.shape != column.shape[1:] or rounded:
+                raise ValueError(
+                    f"{name} must be alike in every round, but went from {column.dtype} "
+                    f"{list(column.shape[1:])} to {values.dtype} {list(values.shape)}"
+                )
+            column[self._filled] = values
+        self._filled += 1
+
+
+def _score(outcome: Outcome, known: bool, out: Float[Tensor, " B"]) -> Float[Tensor, " B"]:
+    values = outcome.regret if known else outcome.mean
+    if outcome.succeeded is None:
+        return out.copy_(values)
+    return torch.where(outcome.succeeded, values.double(), constant(math.nan, out.device), out=out)
 
 
 def _action(outcome: Outcome) -> tuple[str, Tensor]:
     return ("x", outcome.play.x) if outcome.play.arm is None else ("arm", outcome.play.arm)
 
 
-def _fields(outcome: Outcome, actions: bool) -> Columns:
+def _fields(outcome: Outcome, job: Job, rollout: Rollout) -> Columns:
     fields = {"reward": outcome.reward}
-    if actions:
+    if job.settings.actions:
         fields.update([_action(outcome)])
         if outcome.play.context is not None:
             fields["context"] = outcome.play.context
-    return fields
+    if outcome.time is not None:
+        fields["time"] = outcome.time[:, 0]
+    if job.settings.every > 1 and (latest := rollout.pending.latest) is not None:
+        fields["latest_time"] = latest[:, 0]
+    return fields if outcome.decision is None else fields | outcome.decision.records(job.record)
+
+
+def _recommendation(rollout: Rollout, known: bool) -> Columns:
+    outcome = rollout.recommendation()
+    name, action = _action(outcome)
+    score = _score(outcome, known, torch.empty_like(outcome.mean, dtype=DOUBLE))
+    return {
+        measure_name("recommended", known): score.cpu(),
+        f"recommended_{name}": (action.int() if name == "arm" else action).cpu(),
+    }
 
 
 def _host_like(buffers: Columns) -> Columns:
@@ -152,13 +252,19 @@ def _host_like(buffers: Columns) -> Columns:
     }
 
 
-def _totals(scores: Float[Tensor, "T B"], job: Job, known: bool) -> Columns:
-    """Cumulative and simple regret in the kept rounds, a few problems at a time."""
-    columns, lower_is_better = kept_rounds(job.settings) - 1, known or job.env.minimize
-    pieces: dict[str, list[Tensor]] = {"instant": [], "cumulative": [], "simple": []}
-    for part in scores.T.split(max(TOTALLED_AT_ONCE // len(scores), 1)):
-        instant = part.contiguous().cpu()
-        for kind, kept in pieces.items():
-            values = instant if kind == "instant" else accumulated(instant, kind, lower_is_better)
-            kept.append(values[:, columns])
-    return {measure_name(kind, known): torch.cat(kept) for kind, kept in pieces.items()}
+def _totals(
+    scores: Float[Tensor, "T B"], job: Job, known: bool, earlier: Checkpoint
+) -> tuple[Columns, Float[Tensor, "B 4"]]:
+    """Regret of each kind in the kept rounds, a few problems at a time, and where it ends."""
+    columns = kept_rounds(job.settings, earlier.rounds) - earlier.rounds - 1
+    pieces, size = [], max(TOTALLED_AT_ONCE // len(scores), 1)
+    for first in range(0, scores.shape[1], size):
+        own = slice(first, first + size)
+        instant = scores.T[own].contiguous().cpu()
+        before = torch.from_numpy(earlier.state["totals"][own]) if earlier.rounds else None
+        running = Running(instant, known or job.env.minimize, before)
+        kinds = instant, running.cumulative, running.simple
+        pieces.append([*(values[:, columns] for values in kinds), running.end])
+    *totals, end = map(torch.cat, zip(*pieces, strict=True))
+    names = [measure_name(kind, known) for kind in ("instant", "cumulative", "simple")]
+    return dict(zip(names, totals, strict=True)), end

@@ -1,87 +1,184 @@
-"""A study's folder: a manifest, and a file for each finished shard. See docs/study-folders.md."""
+"""A study's folder: a manifest, and files for each finished shard. See docs/study-folders.md."""
 
 import hashlib
 import json
-import platform
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
-from importlib.metadata import version
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
 
-from torchbandit import __version__
+from torchbandit.descriptions import NotStoredError, build, build_space, describe_space
 from torchbandit.files import FilePath, drafts_of, located, write_atomically
+from torchbandit.spaces.base import Domain
 from torchbandit.study import parquet
-from torchbandit.study.gather import Gatherer, extended_edges
-from torchbandit.study.identity import describe, fingerprint
-from torchbandit.study.results import Key, Study
-from torchbandit.study.run import EnvInfo
-from torchbandit.study.settings import Settings
-from torchbandit.study.shard import Job, Shard
+from torchbandit.study.bandits import Makers
+from torchbandit.study.checkpoint import Checkpoint
+from torchbandit.study.gather import Gatherer
+from torchbandit.study.results import Study
+from torchbandit.study.run import EnvInfo, is_final
+from torchbandit.study.settings import TIMING, Settings
+from torchbandit.study.setups import Key
+from torchbandit.study.shard import Shard
+from torchbandit.tensors import as_count
 
-FORMAT, VERSION = "torchbandit study", 1
+FORMAT, VERSION = "torchbandit study", 2
 MANIFEST = "manifest.json"
 
 
-def load_study(folder: FilePath) -> Study:
-    """The finished shards of a study that was run with `out=`, even while it is still running."""
+def load_study(folder: FilePath, rounds: int | None = None) -> Study:
+    """The finished shards of a study that was run with `out=`, even while it is still running.
+
+    Args:
+        rounds: For a study that was given more rounds, one of the horizons that it has had. By
+            default the longest of those that the most problems have reached.
+
+    Raises:
+        FileNotFoundError: If the folder holds no study.
+        ValueError: If it is damaged or from a newer format, or no shard ended at `rounds`.
+    """
     store = Store(folder)
     if not store.manifest:
         raise FileNotFoundError(f"{store.path} holds no study: it has no {MANIFEST}")
+    reached: Counter[int] = Counter()
+    for key in store.keys:
+        for part in store.layout(key):
+            reached.update(dict.fromkeys(store.horizons(key, part), len(part)))
+    if rounds is None:
+        rounds = max(reached, key=lambda horizon: (reached[horizon], horizon), default=1)
+    elif as_count(rounds, "rounds") not in reached:
+        raise ValueError(f"{store.path} has results after {sorted(reached)} rounds, not {rounds}")
     runs, planned = {}, {}
-    for name, entry in store.environments.items():
-        for policy in entry["policies"]:
-            key = name, policy
-            layout = store.layout(key)
-            planned[key] = layout[-1].stop
-            if finished := [part for part in layout if store.has(key, part)]:
-                gatherer = Gatherer(finished, planned[key])
-                for part in finished:
-                    gatherer.add(store.read(key, part))
-                runs[key] = gatherer.run(store.settings, store.env_info(name))
+    for key in store.keys:
+        layout = store.layout(key)
+        planned[key] = total = layout[-1].stop
+        if finished := [part for part in layout if rounds in store.horizons(key, part)]:
+            gatherer = Gatherer(finished, total)
+            for part in finished:
+                gatherer.add(store.read(key, part, rounds))
+            about = store.settings(key, rounds), store.env_info(key[0]), store.makers(key)
+            runs[key] = gatherer.run(*about, total)
     return Study(runs, planned)
 
 
 class Store:
+    """A shard that is given more rounds gains a file for them. No file of results ever changes."""
+
     def __init__(self, folder: FilePath) -> None:
         self.path = located(folder)
         self.manifest = self._read_manifest()
-
-    @property
-    def settings(self) -> Settings:
-        return Settings(**self.manifest["settings"])
+        self._horizons: dict[tuple[Key, range], list[int]] = {}
 
     @property
     def environments(self) -> dict[str, Any]:
         return self.manifest.get("environments", {})
 
+    @property
+    def keys(self) -> list[Key]:
+        return [
+            (name, policy) for name, own in self.environments.items() for policy in own["policies"]
+        ]
+
+    def entry(self, key: Key) -> dict[str, Any]:
+        return self.environments[key[0]]["policies"][key[1]]
+
+    def settings(self, key: Key, rounds: int) -> Settings:
+        timing = {name: own for name, own in self.entry(key).items() if name in TIMING}
+        return Settings(**self.manifest["settings"] | timing | {"rounds": rounds})
+
     def layout(self, key: Key) -> list[range]:
-        edges = self.environments[key[0]]["policies"][key[1]]["edges"]
-        return [range(*pair) for pair in pairwise(edges)]
+        return [range(*pair) for pair in pairwise(self.entry(key)["edges"])]
 
     def env_info(self, name: str) -> EnvInfo:
         entry = self.environments[name]
-        features = parquet.read_features(self._arms_path(name)) if entry["finite"] else None
-        return EnvInfo(entry["names"], entry["minimize"], entry["optimum_is_estimate"], features)
+        facts = {field: entry[field] for field in EnvInfo._fields if field in entry}
+        arms = self._folder(name) / "_arms.parquet"
+        return EnvInfo(**facts, features=parquet.read_features(arms) if entry["finite"] else None)
 
-    def has(self, key: Key, problems: range) -> bool:
-        return self._shard_path(key, problems).exists()
+    def makers(self, key: Key) -> Makers:
+        entry = self.entry(key) if self.manifest["version"] > 1 else {"design": None}
+        names, unknown = ("policy", "model", "design"), {"object": "what format 1 did not store"}
+        makers = {name: partial(build, entry.get(name, unknown)) for name in names}
+        return makers | {"space": partial(_read_space, self._folder(key[0]) / "_space.safetensors")}
 
-    def read(self, key: Key, problems: range) -> Shard:
-        return parquet.read_shard(self._shard_path(key, problems), problems, self.settings)
+    def horizons(self, key: Key, problems: range) -> list[int]:
+        """The rounds at which this shard's files end, in order."""
+        if (key, problems) not in self._horizons:
+            ends = [0]
+            while (path := self._shard_path(key, problems, ends[-1])).exists():
+                ends.append(parquet.last_round(path) or self.manifest["settings"]["rounds"])
+            self._horizons[key, problems] = ends[1:]
+        return self._horizons[key, problems]
 
-    def write(self, key: Key, shard: Shard) -> None:
-        path = self._shard_path(key, shard.problems)
-        for draft in drafts_of(path):
+    def read(self, key: Key, problems: range, rounds: int) -> Shard:
+        """All rounds up to `rounds`, which is one of the shard's `horizons`."""
+        ends = [0, *(end for end in self.horizons(key, problems) if end <= rounds)]
+        *earlier, last = (
+            parquet.read_shard(
+                self._shard_path(key, problems, after), problems, self.settings(key, end), after
+            )
+            for after, end in pairwise(ends)
+        )
+        if not earlier:
+            return last
+        # A round that was kept only for being the last is the last no longer.
+        every = self.manifest["settings"]["every"]
+        counts = [end // every - after // every for after, end in pairwise(ends[:-1])]
+        data = dict(last.data)
+        for name in (name for name in data if not is_final(name)):
+            parts = (own.data[name][:, :count] for own, count in zip(earlier, counts, strict=True))
+            data[name] = torch.cat([*parts, data[name]], 1)
+        return Shard(problems, data, last.seconds + sum(own.seconds for own in earlier))
+
+    def checkpoint(self, key: Key, problems: range) -> Checkpoint | None:
+        horizons = self.horizons(key, problems)
+        return Checkpoint.read(self._state_path(key, problems, horizons[-1])) if horizons else None
+
+    def survey_path(self, name: str) -> Path:
+        return self._folder(name) / "_survey.safetensors"
+
+    def write(self, key: Key, shard: Shard, rounds: int) -> None:
+        """Add the rounds that follow those stored. They count once their Parquet file is there."""
+        problems, settings = shard.problems, self.settings(key, rounds)
+        path, state = (
+            self._shard_path(key, problems, shard.after),
+            self._state_path(key, problems, rounds),
+        )
+        horizons = self.horizons(key, problems)
+        for draft in (*drafts_of(path), *drafts_of(state)):
             draft.unlink()
-        labels = {"environment": key[0], "policy": key[1]}
-        parquet.write_shard(path, shard, self.settings, labels)
+        # These followed a file that has been deleted.
+        for later in path.parent.glob(f"{_numbers(problems)}+*.parquet"):
+            if int(later.stem.partition("+")[2]) > shard.after:
+                later.unlink()
+        if shard.checkpoint is not None and (shard.checkpoint.state or shard.checkpoint.trace):
+            shard.checkpoint.write(state)
+        parquet.write_shard(path, shard, settings, {"environment": key[0], "policy": key[1]})
+        if horizons:
+            self._state_path(key, problems, horizons[-1]).unlink(missing_ok=True)
+        horizons.append(rounds)
+
+    def write_plan(self, env_infos: dict[str, EnvInfo], spaces: dict[str, Domain]) -> None:
+        text = json.dumps(self.manifest, indent=1) + "\n"
+        write_atomically(self.path / MANIFEST, text.encode())
+        for name, env_info in env_infos.items():
+            # Parquet readers pass over names that begin with an underscore.
+            if env_info.features is not None:
+                parquet.write_features(self._folder(name) / "_arms.parquet", env_info.features)
+            description, arrays = describe_space(spaces[name])
+            content = save(
+                {key: own.copy() for key, own in arrays.items()}, {"space": json.dumps(description)}
+            )
+            write_atomically(self._folder(name) / "_space.safetensors", content)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -94,84 +191,10 @@ class Store:
             print(f"Waiting for another run to finish with {self.path}", file=sys.stderr)
             lock.acquire()
         try:
-            self.manifest = self._read_manifest()
+            self.manifest, self._horizons = self._read_manifest(), {}
             yield
         finally:
             lock.release()
-
-    def plan(self, jobs: dict[Key, Job], sizes: dict[Key, int], problems: int, device: str) -> None:
-        """Lay out whatever is new, or refuse and change nothing."""
-        settings = asdict(next(iter(jobs.values())).settings)
-        self._forget_unstarted()
-        if not self.environments:
-            self.manifest = {
-                "format": FORMAT,
-                "version": VERSION,
-                "settings": settings,
-                "device": device,
-                "versions": _versions(),
-                "environments": {},
-            }
-        for name, value in settings.items():
-            if (stored := self.manifest["settings"][name]) != value:
-                raise self._refusal(f"it has {name}={stored}, not {value}")
-        envs = {name: job.env for (name, _), job in jobs.items()}
-        if self.environments and self.environments.keys().isdisjoint(envs):
-            raise self._refusal(f"its environments are {list(self.environments)}, not {list(envs)}")
-
-        env_infos = {name: EnvInfo.of(env) for name, env in envs.items()}
-        for name, env in envs.items():
-            facts = env_infos[name]._asdict()
-            finite = facts.pop("features") is not None
-            self.environments.setdefault(name, {**facts, "finite": finite, "policies": {}})
-            self._match(self.environments[name], "environment", env, f"the environment {name!r}")
-        for (name, policy), job in jobs.items():
-            entry = self.environments[name]["policies"].setdefault(policy, {"edges": [0]})
-            self._match(entry, "policy", job.policy, f"the policy {policy!r}")
-            self._match(entry, "model", job.model, f"the model of {policy!r}")
-            entry["edges"] = extended_edges(entry["edges"], sizes[name, policy], problems)
-
-        parts = ((key, part) for key in jobs for part in self.layout(key) if part.start < problems)
-        if all(self.has(key, part) for key, part in parts):
-            return
-        if (stored := self.manifest["device"]) != device:
-            raise self._refusal(f"it has device={stored!r}, not {device!r}")
-        if (stored := self.manifest["versions"]["torchbandit"]) != __version__:
-            raise self._refusal(f"it was begun with torchbandit {stored}, whose results may differ")
-        text = json.dumps(self.manifest, indent=1) + "\n"
-        write_atomically(self.path / MANIFEST, text.encode())
-        for name, env_info in env_infos.items():
-            if env_info.features is not None:
-                parquet.write_features(self._arms_path(name), env_info.features)
-
-    def _forget_unstarted(self) -> None:
-        """A run that failed before its first shard may be mended and tried again."""
-        for name, entry in list(self.environments.items()):
-            for policy in list(entry["policies"]):
-                if not any(self.has((name, policy), part) for part in self.layout((name, policy))):
-                    del entry["policies"][policy]
-            if not entry["policies"]:
-                del self.environments[name]
-
-    def _match(self, entry: dict[str, Any], role: str, value: object, label: str) -> None:
-        new = {"description": describe(value), "fingerprint": fingerprint(value)}
-        stored = entry.setdefault(role, new)
-        if stored["fingerprint"] == new["fingerprint"]:
-            return
-        if stored["description"] != new["description"]:
-            raise self._refusal(f"{label} was {stored['description']}, not {new['description']}")
-        changed = [
-            f", or it looks so because it was saved with {name} {old}"
-            for name, old in self.manifest["versions"].items()
-            if _versions().get(name) != old
-        ]
-        raise self._refusal(f"{label} has other data, parameters or code{''.join(changed[:1])}")
-
-    def _refusal(self, reason: str) -> ValueError:
-        return ValueError(
-            f"{self.path} holds a study with different settings: {reason}. "
-            "Nothing was changed; use those settings or another folder"
-        )
 
     def _read_manifest(self) -> dict[str, Any]:
         path = self.path / MANIFEST
@@ -194,13 +217,14 @@ class Store:
             )
         return manifest
 
-    def _arms_path(self, name: str) -> Path:
-        # Parquet readers pass over names that begin with an underscore.
-        return self.path / "shards" / file_name(name) / "_arms.parquet"
+    def _folder(self, *names: str) -> Path:
+        return self.path.joinpath("shards", *map(file_name, names))
 
-    def _shard_path(self, key: Key, problems: range) -> Path:
-        name = f"{problems.start:09d}-{problems.stop:09d}.parquet"
-        return self.path.joinpath("shards", *map(file_name, key), name)
+    def _shard_path(self, key: Key, problems: range, after: int) -> Path:
+        return self._folder(*key) / f"{_numbers(problems)}{f'+{after}' if after else ''}.parquet"
+
+    def _state_path(self, key: Key, problems: range, rounds: int) -> Path:
+        return self._folder(*key) / f"_{_numbers(problems)}.{rounds}.safetensors"
 
 
 def file_name(name: str) -> str:
@@ -209,6 +233,14 @@ def file_name(name: str) -> str:
     return f"{words or 'name'}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
 
-def _versions() -> dict[str, str]:
-    packages = {name: version(name) for name in ("torch", "gpytorch", "botorch")}
-    return {"python": platform.python_version(), "torchbandit": __version__, **packages}
+def _numbers(problems: range) -> str:
+    return f"{problems.start:09d}-{problems.stop:09d}"
+
+
+def _read_space(path: Path) -> Domain:
+    try:
+        with safe_open(path, framework="np") as file:
+            arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
+            return build_space(json.loads(file.metadata()["space"]), arrays)
+    except (SafetensorError, OSError):
+        raise NotStoredError("the space") from None

@@ -8,7 +8,7 @@ import pandas as pd
 from torchbandit.study import text
 from torchbandit.study.results import Study
 from torchbandit.study.run import Run
-from torchbandit.study.statistics import interval, samples
+from torchbandit.study.statistics import interval, mean_curves, samples
 
 SUFFIXES = (
     "",
@@ -108,18 +108,17 @@ def summarise(study: Study, baseline: str | None, confidence: float) -> Summary:
     return summary
 
 
-def curves(study: Study, confidence: float) -> pd.DataFrame:
+def curves(study: Study, confidence: float, x: str) -> pd.DataFrame:
     frames: list[pd.DataFrame] = []
     for name, runs in study.by_environment().items():
         columns: dict[str, dict[str, Any]] = {
-            policy: {"environment": name, "policy": policy, "round": run.rounds.numpy()}
-            for policy, run in runs.items()
+            own: {"environment": name, "policy": own} for own in runs
         }
         for kind in ("cumulative", "average", "simple"):
-            for policy, sample in samples(runs, kind).items():
+            for policy, (places, figures) in mean_curves(runs, kind, x, confidence).items():
                 measure = runs[policy].measure_name(kind)
-                names = (measure, f"{measure}_low", f"{measure}_high")
-                columns[policy].update(zip(names, interval(sample, confidence), strict=True))
+                names = (x, measure, f"{measure}_low", f"{measure}_high")
+                columns[policy].update(zip(names, (places, *figures), strict=True))
         frames += map(pd.DataFrame, columns.values())
     return pd.concat(frames, ignore_index=True)
 

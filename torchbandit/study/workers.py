@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import platform
 import threading
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import (
     FIRST_COMPLETED,
     Executor,
@@ -24,12 +24,14 @@ import torch
 
 from torchbandit.devices import choose_device
 from torchbandit.executors import as_executor, count_workers
+from torchbandit.study.checkpoint import Checkpoint
 from torchbandit.study.memory import Machine, inspect_machine
-from torchbandit.study.results import Key
-from torchbandit.study.shard import Advance, Job, Shard, fixed_threads, play
+from torchbandit.study.setups import Job, Key
+from torchbandit.study.shard import Advance, Shard, fixed_threads, play
 from torchbandit.tensors import as_count
 
-Task = tuple[Key, range]
+# With what the shard can go on from, if it has played fewer rounds before.
+Task = tuple[Key, range, Checkpoint | None]
 
 # Each queued shard holds a copy of its pickled job, so large jobs are queued fewer at a time.
 QUEUED_BYTES = 2**30
@@ -116,14 +118,14 @@ def _card() -> str | None:
 
 
 def run_here(
-    jobs: dict[Key, Job], tasks: list[Task], device: str, advance: Advance
+    jobs: dict[Key, Job], tasks: Iterable[Task], device: str, advance: Advance
 ) -> Generator[tuple[Key, Shard], None, None]:
-    for key, problems in tasks:
-        yield key, play(jobs[key], problems, choose_device(device, len(problems)), advance)
+    for key, problems, earlier in tasks:
+        yield key, play(jobs[key], problems, choose_device(device, len(problems)), advance, earlier)
 
 
 def run_on(
-    executor: Executor, jobs: dict[Key, Job], tasks: list[Task], device: str, advance: Advance
+    executor: Executor, jobs: dict[Key, Job], tasks: Iterable[Task], device: str, advance: Advance
 ) -> Generator[tuple[Key, Shard], None, None]:
     """Shards as they finish. After a failure, those already running are collected first."""
     parcels: Mapping[Key, Job | bytes] = jobs
@@ -133,13 +135,13 @@ def run_on(
         parcels = pickles = {key: cloudpickle.dumps(job) for key, job in jobs.items()}
         limit = min(max(QUEUED_BYTES // max(map(len, pickles.values())), LEAST_QUEUED), limit)
     waiting = iter(tasks)
-    queued: dict[Future, Task] = {}
+    queued: dict[Future, Key] = {}
     try:
         # Threads of a pool take their thread count from this one.
         with fixed_threads(device):
             while True:
-                for key, problems in islice(waiting, limit - len(queued)):
-                    queued[executor.submit(_work, parcels[key], problems, device)] = key, problems
+                for key, problems, earlier in islice(waiting, limit - len(queued)):
+                    queued[executor.submit(_work, parcels[key], problems, device, earlier)] = key
                 if not queued:
                     return
                 done = wait(queued, return_when=FIRST_COMPLETED).done
@@ -147,12 +149,12 @@ def run_on(
                 if failures:
                     done = wait([future for future in queued if not future.cancel()]).done
                 for future in done:
-                    key, problems = queued.pop(future)
+                    key = queued.pop(future)
                     if not future.exception():
-                        arrays, seconds = future.result()
+                        shard, arrays = future.result()
                         data = {name: torch.from_numpy(array) for name, array in arrays.items()}
-                        advance(len(problems) * jobs[key].settings.rounds)
-                        yield key, Shard(problems, data, seconds)
+                        advance(len(shard.problems) * (jobs[key].settings.rounds - shard.after))
+                        yield key, shard._replace(data=data)
                 if failures:
                     failures[0].result()
     finally:
@@ -177,9 +179,11 @@ def _reusing_memory() -> Iterator[None]:
         mallopt(M_TRIM_THRESHOLD, int(eager))
 
 
-def _work(parcel: Job | bytes, problems: range, device: str) -> tuple[dict[str, np.ndarray], float]:
+def _work(
+    parcel: Job | bytes, problems: range, device: str, earlier: Checkpoint | None
+) -> tuple[Shard, dict[str, np.ndarray]]:
     """Arrays travel by value, where tensors would each hold a file of shared memory open."""
     job = cloudpickle.loads(parcel) if isinstance(parcel, bytes) else parcel
     with _reusing_memory():
-        shard = play(job, problems, choose_device(device, len(problems)))
-    return {name: values.numpy() for name, values in shard.data.items()}, shard.seconds
+        shard = play(job, problems, choose_device(device, len(problems)), earlier=earlier)
+    return shard._replace(data={}), {name: values.numpy() for name, values in shard.data.items()}

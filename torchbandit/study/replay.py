@@ -1,0 +1,178 @@
+"""Tells whether a user's code still does what it did, by replaying the trace of a saved shard."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchbandit.data import is_reward
+from torchbandit.descriptions import Arrays
+from torchbandit.envs.base import Play, spread_over
+from torchbandit.spaces.base import Actions
+from torchbandit.study.records import PREFIX
+from torchbandit.study.rollout import Outcome, Rollout, draw, outcome_of
+from torchbandit.study.setups import Job
+from torchbandit.study.shard import fixed_threads, play_out, traced_fields
+from torchbandit.tensors import own_mode
+
+# Differences below this share of a field's range are rounding.
+ROUNDING = 1e-6
+# Random values differ if a sum of paired differences is this many standard errors from 0.
+LEVEL = 4.0
+GIVEN = ("context", "reward", "value", "regret", "duration")
+CHOSEN = {"chosen": "action", "alpha": "alpha"}
+
+
+class Evidence(NamedTuple):
+    """What a saved shard holds of its first few problems."""
+
+    problems: range
+    # Each field is `[len(rounds), few, ...]`.
+    trace: Arrays
+    rounds: list[int]
+    # Its records and recommendation, each `[few, ...]`.
+    results: Arrays
+
+
+class Finding(NamedTuple):
+    difference: str | None = None
+    # Whether the environment draws random numbers of its own, so that only averages were compared.
+    random: bool = False
+
+
+def survey(job: Job, count: int, device: torch.device) -> Arrays:
+    """A trace of one round at points all over the space, where no policy may have gone."""
+    with own_mode(), fixed_threads(device.type):
+        drawn = draw(job.env, range(count), device, job.settings.seed)
+        play = spread_over(job.env.space, count, device)._replace(context=drawn.context(1))
+        fields = traced_fields(outcome_of(job.env, drawn, play))
+        return {name: values.numpy(force=True)[None] for name, values in fields.items()}
+
+
+def replay_environment(job: Job, evidence: Evidence, device: torch.device) -> Finding:
+    """Play the stored actions again, with no policy."""
+    names = [name for name in GIVEN if name != "regret" or not job.env.optimum_is_estimate]
+    stored = {name: values for name, values in evidence.trace.items() if name in names}
+    few, whole = _batches(evidence)
+    with own_mode(), fixed_threads(device.type):
+        first = _environment(job, evidence, few, device)
+        if _difference(stored, first, evidence.rounds) is None:
+            return Finding()
+        second = _environment(job, evidence, few, device)
+        random = [
+            name for name in stored if name in first and _differs(first[name], second[name]).any()
+        ]
+        for name in random:
+            if _unlike(stored.pop(name), first[name], second[name]):
+                return Finding(f"its random {name}s have another distribution")
+        if _difference(stored, first, evidence.rounds) and whole != few:
+            first = _environment(job, evidence, whole, device)
+    return Finding(_difference(stored, first, evidence.rounds), bool(random))
+
+
+def replay_decisions(job: Job, evidence: Evidence, device: torch.device) -> Finding:
+    """Give the policy the stored actions and rewards, and compare each choice that it makes."""
+    job = replace(job, settings=replace(job.settings, rounds=evidence.rounds[-1]))
+    stored = {name: values for name, values in evidence.trace.items() if name in CHOSEN}
+    for problems in dict.fromkeys(_batches(evidence)):
+        with own_mode(), fixed_threads(device.type):
+            rollout = job.rollout(problems, device, _Following)
+            assert isinstance(rollout, _Following)
+            rollout.trace = _on(device, evidence.trace)
+            shard = play_out(job, rollout)
+        assert shard is not None
+        assert shard.checkpoint is not None
+        difference = _difference(stored, shard.checkpoint.trace, evidence.rounds)
+        for name, values in evidence.results.items():
+            again = shard.data[name][: len(values)].numpy() if name in shard.data else values[:0]
+            if difference is None and _differs(values, again).any():
+                difference = f"it gives another {name.replace(PREFIX, 'record ')}"
+        if difference is None:
+            break
+    return Finding(difference)
+
+
+class _Following(Rollout):
+    """Plays a trace in its first problems, whatever the policy chooses."""
+
+    trace: dict[str, Tensor]
+
+    def outcome(self, actions: Actions, t: int, context: Tensor | None) -> Outcome:
+        def stored(name: str, values: Any) -> Any:
+            if values is None:
+                return None
+            own = self.trace[name][t - 1]
+            return torch.cat([own.to(values.dtype), values[len(own) :]])
+
+        play = Play(
+            stored("x", self.engine.decode(actions)), stored("arm", actions.arm), t, context
+        )
+        fresh = outcome_of(self.env, self.problems, play)
+        reward = stored("reward", fresh.reward)
+        return fresh._replace(
+            reward=reward,
+            mean=stored("value", fresh.mean),
+            succeeded=is_reward(reward),
+            duration=stored("duration", fresh.duration),
+            actions=Actions(stored("chosen", actions.x), play.arm),
+        )
+
+
+def _batches(evidence: Evidence) -> tuple[range, range]:
+    """The traced problems alone are quick, but only their whole shard has the same rounding."""
+    return evidence.problems[: evidence.trace["x"].shape[1]], evidence.problems
+
+
+def _on(device: torch.device, arrays: Arrays) -> dict[str, Tensor]:
+    return {name: torch.tensor(values, device=device) for name, values in arrays.items()}
+
+
+def _environment(job: Job, evidence: Evidence, problems: range, device: torch.device) -> Arrays:
+    drawn, trace = draw(job.env, problems, device, job.settings.seed), _on(device, evidence.trace)
+    few, rounds = trace["x"].shape[1], []
+    rows = torch.arange(len(problems), device=device) % few
+    for place, t in enumerate(evidence.rounds):
+        arm = trace["arm"][place, rows].long() if "arm" in trace else None
+        play = Play(trace["x"][place, rows], arm, t, drawn.context(t))
+        fields = traced_fields(outcome_of(job.env, drawn, play))
+        rounds.append({name: values[:few].clone() for name, values in fields.items()})
+    return {
+        name: torch.stack([own[name] for own in rounds]).numpy(force=True) for name in rounds[0]
+    }
+
+
+def _difference(stored: Arrays, again: Mapping[str, np.ndarray], rounds: list[int]) -> str | None:
+    for name, values in stored.items():
+        if name not in again:
+            return f"it gives no {name}"
+        if len(places := np.argwhere(_differs(values, again[name][:, : values.shape[1]]))):
+            return f"it gives another {CHOSEN.get(name, name)} in round {rounds[places[0][0]]}"
+    return None
+
+
+def _differs(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    if old.shape != new.shape:
+        return np.ones(old.shape, bool)
+    old, new = _failures_as_nan(old), _failures_as_nan(new)
+    finite = old[~np.isnan(old)]
+    tolerance = ROUNDING * np.ptp(finite) if finite.size else 0
+    return ~np.isclose(old, new, rtol=1e-12, atol=tolerance, equal_nan=True)
+
+
+def _failures_as_nan(values: np.ndarray) -> np.ndarray:
+    values = values.astype(np.float64)
+    return np.where(is_reward(values), values, np.nan)
+
+
+def _unlike(stored: np.ndarray, first: np.ndarray, second: np.ndarray) -> bool:
+    """If nothing changed, `stored` and `second` are exchangeable, so each of these is symmetric."""
+    stored, first, second = map(_failures_as_nan, (stored, first, second))
+    farther = np.abs(stored - first) - np.abs(second - first)
+    for paired in (stored - second, farther, 1.0 * np.isnan(stored) - np.isnan(second)):
+        for values in (paired, np.sign(paired)):
+            if np.abs(np.nansum(values)) > LEVEL * np.sqrt(np.nansum(values**2)):
+                return True
+    return False
