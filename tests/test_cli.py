@@ -104,6 +104,10 @@ def test_a_table_is_described_and_played_without_repeats():
         ("branin --policies random:alpha=1", "takes none"),
         ("branin --policy ucb --policy ucb", "given twice"),
         ("branin --baseline ubc", "did you mean 'ucb'"),
+        ("branin --policies ts:workers=2:batch=2", "no batch or delay"),
+        ("branin --design sobel8", "did you mean 'sobol'"),
+        ("branin --model textbok", "did you mean 'textbook'"),
+        ("branin --duration expo", "did you mean 'exponential'"),
         ("branin --noise -1", "standard deviation"),
         ("branin --minimize", "--minimize is for tables"),
         ("branin --device cuda:99", "there is no cuda:99"),
@@ -177,3 +181,29 @@ def test_a_study_file_takes_names_in_any_letter_case(tmp_path):
     result = CliRunner().invoke(app, ["run", str(file)])
     assert result.exit_code == 0, result.output
     assert list(tb.load_study(tmp_path / "torchbandit-results" / "study")) == ["UCB"]
+
+
+def test_policies_have_their_own_workers_model_and_design(monkeypatch):
+    texts = "ts:workers=2,ucb:batch=2:design=uniform2:model=default"
+    command(
+        f"compare branin --policies {texts} --model textbook --design sobol4 "
+        "--duration exponential --problems 2 --rounds 6 --out words"
+    )
+    assert set(pd.read_csv("words/time.csv").policy) == set(texts.split(","))
+    monkeypatch.setattr(commands, "report", lambda *arguments: None)
+    Path("study.toml").write_text(
+        'problems = 2\nrounds = 6\nmodel = "textbook"\ndesign = { type = "sobol", size = 4 }\n'
+        '[environments.branin]\nduration = "exponential"\n[policies.ts]\nworkers = 2\n'
+        '[policies.ucb]\nbatch = 2\ndesign = "uniform2"\nmodel = { type = "default" }\n'
+    )
+    command("run study.toml --out file")
+    setups = {
+        "ts": tb.Setup(tb.Thompson(), tb.GP.textbook(), design=tb.designs.Sobol(4), workers=2),
+        "ucb": tb.Setup(tb.UCB(), design=tb.designs.Uniform(2), batch=2),
+    }
+    env = tb.envs.Branin(duration=torch.distributions.Exponential(1.0))
+    expected = tb.compare(env, setups, 2, 6)
+    for saved in ("words", "file"):
+        for run, other in zip(tb.load_study(saved).values(), expected.values(), strict=True):
+            assert torch.equal(run.actions, other.actions)
+            assert torch.equal(run.times, other.times)

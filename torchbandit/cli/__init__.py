@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from torchbandit.cli.names import POLICIES, RESULTS
+from torchbandit.cli.names import DURATIONS, POLICIES, RESULTS
 
 app = typer.Typer(
     help="Compare Gaussian-process bandit policies over many problems at once.",
@@ -42,7 +42,8 @@ def compare(
             "--policies",
             "--policy",
             help=f"Any of {', '.join(POLICIES)}, with commas between. Parameters follow colons: "
-            "ucb:alpha=2. [default: ucb,thompson,random; past 1,000 arms, ucb,ei,random]",
+            "ucb:alpha=2. So do a policy's own batch, delay, workers, model and design: "
+            "ts:workers=8. [default: ucb,thompson,random; past 1,000 arms, ucb,ei,random]",
         ),
     ] = None,
     problems: Annotated[int, Option(min=1, help="Independent runs of each policy.")] = 64,
@@ -67,6 +68,15 @@ def compare(
     repeats: Annotated[bool, Option(help="Whether an action may be played twice.")] = True,
     batch: Annotated[int, Option(min=1, help="Actions chosen before their rewards arrive.")] = 1,
     delay: Annotated[int, Option(min=0, help="Further rounds that rewards take to arrive.")] = 0,
+    duration: Annotated[
+        str,
+        Option(help=f"How long a trial takes: a number, or {', '.join(DURATIONS)} with mean 1."),
+    ] = "1",
+    model: Annotated[str, Option(help="default, or textbook for a plain GP.")] = "default",
+    design: Annotated[
+        str | None,
+        Option(help="The first points, such as sobol10 or uniform5. [default: the model's]"),
+    ] = None,
     seed: Annotated[int, Option(min=0, help="Fixes every random number.")] = 0,
     baseline: Baseline = None,
     device: Device = None,
@@ -78,7 +88,7 @@ def compare(
         from torchbandit.cli import build, commands
 
         table = {"reward": reward, "features": features, "minimize": minimize, "resample": resample}
-        name, env = build.environment_from_options(environment, noise, shift, table)
+        name, env = build.environment_from_options(environment, noise, shift, duration, table)
         named = build.policies_from_text(policies or build.default_policies(env))
         options: dict[str, Any] = {
             "problems": problems,
@@ -86,6 +96,8 @@ def compare(
             "repeats": repeats,
             "batch": batch,
             "delay": delay,
+            "model": build.model(model, "--model"),
+            "design": None if design is None else build.design(design, "--design"),
             "seed": seed,
             "device": device,
         }

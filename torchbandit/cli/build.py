@@ -1,15 +1,30 @@
-"""Makes environments and policies from words."""
+"""Makes environments, policies and their options from words."""
 
+import math
+import re
 from collections.abc import Callable
 from functools import partial
 from inspect import signature
 from pathlib import Path
 from typing import Any
 
+from torch import distributions
+
 import torchbandit as tb
-from torchbandit.cli.names import POLICIES, SCHEDULES, check_known
+from torchbandit.cli.names import (
+    DESIGNS,
+    DURATIONS,
+    MODELS,
+    POLICIES,
+    SCHEDULES,
+    SETUP_KEYS,
+    check_known,
+)
+from torchbandit.designs import Design
 from torchbandit.envs.base import Env
+from torchbandit.gp.model import GP
 from torchbandit.policies.base import Policy
+from torchbandit.study.setups import Setup
 from torchbandit.tables.files import read_sheet
 
 # A learning model's exact draws cost the cube of the number of arms, which soon means minutes.
@@ -26,14 +41,14 @@ def call(make: Callable[..., Any], options: dict[str, Any], where: str) -> Any:
 
 def test_function(name: str, options: dict[str, Any], where: str) -> Env:
     check_known([name := name.lower()], tb.envs.NAMED, "environment")
-    return call(tb.envs.NAMED[name], options, where)
+    return call(tb.envs.NAMED[name], _with_duration(options, where), where)
 
 
 def table(path: Path, options: dict[str, Any], where: str) -> Env:
     """Says how each column was read."""
     if "reward" not in options:
         raise ValueError(f"{where}: a table needs a reward, one of the columns {_columns(path)}")
-    env = call(partial(tb.envs.Table, path), options, where)
+    env = call(partial(tb.envs.Table, path), _with_duration(options, where), where)
     print(f"{path}\n{env.describe()}\n", flush=True)
     return env
 
@@ -51,29 +66,57 @@ def policy(kind: Any, options: dict[str, Any], where: str) -> Policy:
     return call(make, options, where)
 
 
+def setup(kind: Any, options: dict[str, Any], shared_model: dict[str, Any], where: str) -> Setup:
+    """`options` are a policy's parameters and any of `SETUP_KEYS`."""
+    own = {key: value for key, value in options.items() if key in SETUP_KEYS}
+    parameters = {key: value for key, value in options.items() if key not in own}
+    if "model" in own:
+        own["model"] = model(shared_model | as_table(own["model"], "model", where), where)
+    if "design" in own:
+        own["design"] = design(own["design"], where)
+    return call(partial(Setup, policy(kind, parameters, where)), own, where)
+
+
+def model(entry: str | dict[str, Any], where: str) -> GP:
+    options = as_table(entry, "model", where)
+    check_known([kind := options.pop("type", "default")], MODELS, "model", f" in {where}")
+    preset = vars(GP.textbook()) if kind == "textbook" else {}
+    return call(GP, preset | options, where)
+
+
+def design(entry: str | dict[str, Any], where: str) -> Design:
+    """From such as "sobol10", or a table with a `type`."""
+    if isinstance(entry, str) and (sized := re.fullmatch(r"([a-zA-Z]+)[:-]?(\d+)", entry)):
+        entry = {"type": sized[1], "size": int(sized[2])}
+    options = as_table(entry, "design", where)
+    check_known([kind := str(options.pop("type", None)).lower()], DESIGNS, "design", f" in {where}")
+    return call(getattr(tb.designs, DESIGNS[kind]), options, where)
+
+
 def default_policies(env: Env) -> list[str]:
     return ["ucb", "ei" if (env.space.size or 0) > MOST_ARMS_FOR_THOMPSON else "thompson", "random"]
 
 
-def policies_from_text(texts: list[str]) -> dict[str, Policy]:
-    """From such as "ucb:alpha=2,thompson"."""
+def policies_from_text(texts: list[str]) -> dict[str, Setup]:
+    """From such as "ucb:alpha=2,thompson:workers=8"."""
     policies = {}
     for text in (part.strip() for listed in texts for part in listed.split(",")):
         if text in policies:
             raise ValueError(f"the policy {text!r} is given twice")
         kind, *settings = text.split(":")
         options = {name: _value(value) for name, _, value in (s.partition("=") for s in settings)}
-        policies[text] = policy(kind, options, f"the policy {text!r}")
+        policies[text] = setup(kind, options, {}, f"the policy {text!r}")
     return policies
 
 
 def environment_from_options(
-    word: str, noise: float, shift: float | None, for_table: dict[str, Any]
+    word: str, noise: float, shift: float | None, duration: str, for_table: dict[str, Any]
 ) -> tuple[str, Env]:
     """A test function's name or a table's path, and the options of `compare`."""
     path, given = Path(word), {name: value for name, value in for_table.items() if value}
+    common = {"noise": noise, "duration": _value(duration)}
     if word.lower() in tb.envs.NAMED or not (path.suffix or path.is_file()):
-        env = test_function(word, {"noise": noise, "shift": shift or 0.0}, word)
+        env = test_function(word, {**common, "shift": shift or 0.0}, word)
         for name in given:
             raise ValueError(f"--{name} is for tables, and {word} is a test function")
         return word.lower(), env
@@ -86,7 +129,26 @@ def environment_from_options(
         # A column's own name may have a comma in it.
         parts = ([text] if text in columns else text.split(",") for text in given["features"])
         given["features"] = [name.strip() for part in parts for name in part]
-    return path.stem, table(path, {**given, "noise": noise}, word)
+    return path.stem, table(path, given | common, word)
+
+
+def as_table(entry: Any, key: str, where: str) -> dict[str, Any]:
+    if not isinstance(entry, str | dict):
+        raise ValueError(f"{key} in {where} must be a name or a table, not {entry!r}")
+    return {"type": entry} if isinstance(entry, str) else dict(entry)
+
+
+def _with_duration(options: dict[str, Any], where: str) -> dict[str, Any]:
+    """Each distribution has a mean of 1."""
+    if not isinstance(name := options.get("duration"), str):
+        return options
+    check_known([name], DURATIONS, "duration", f" in {where}")
+    named = {
+        "exponential": distributions.Exponential(1.0),
+        "half-normal": distributions.HalfNormal(math.sqrt(math.pi / 2)),
+        "uniform": distributions.Uniform(0.0, 2.0),
+    }
+    return options | {"duration": named[name]}
 
 
 def _columns(path: Path) -> list[str]:

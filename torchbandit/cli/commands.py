@@ -17,6 +17,7 @@ from torchbandit.study.text import inert
 from torchbandit.study.workers import local_workers
 
 REPORTS = ("summary.csv", "summary.md", "summary.tex", "regret.csv", "regret.png", "regret.pdf")
+TIME_REPORTS = ("time.csv", "time.png", "time.pdf")
 
 
 def new_folder(name: str) -> Path:
@@ -36,7 +37,7 @@ def run(
 ) -> None:
     check_known([] if baseline is None else [baseline], policies, "baseline")
     if not (out / MANIFEST).exists():
-        for name in (name for name in REPORTS if (out / name).exists()):
+        for name in (name for name in REPORTS + TIME_REPORTS if (out / name).exists()):
             raise ValueError(f"{out / name} would be overwritten; choose another folder")
     try:
         with _executor(workers, scheduler, options.get("device")) as executor:
@@ -54,12 +55,17 @@ def run(
 def report(study: Study, folder: Path, baseline: str | None) -> None:
     summary = study.summary(baseline)
     print(summary, flush=True)
-    for name, text in {
+    curves = {"regret": "round"}
+    if not all(run.times_are_rounds for run in study.runs.values()):
+        curves["time"] = "time"
+    texts = {
         "summary.csv": summary.to_csv(lineterminator="\n"),
         "summary.md": summary.to_markdown(),
         "summary.tex": summary.to_latex(),
-        "regret.csv": inert(study.curves()).to_csv(index=False, lineterminator="\n"),
-    }.items():
+    }
+    for name, x in curves.items():
+        texts[f"{name}.csv"] = inert(study.curves(x=x)).to_csv(index=False, lineterminator="\n")
+    for name, text in texts.items():
         write_atomically(folder / name, str(text).encode())
 
     from matplotlib import pyplot
@@ -68,11 +74,13 @@ def report(study: Study, folder: Path, baseline: str | None) -> None:
 
     # A figure is only saved here, so no display is needed.
     pyplot.switch_backend("agg")
-    figure = study.plot(["cumulative", "average", "simple"])[0].figure
-    for name in ("regret.png", "regret.pdf"):
-        save(figure, folder / name)
-    pyplot.close(figure)
-    print(f"\nSaved in {folder}: {', '.join(REPORTS)}")
+    for name, x in curves.items():
+        figure = study.plot(["cumulative", "average", "simple"], x=x)[0].figure
+        for suffix in ("png", "pdf"):
+            save(figure, folder / f"{name}.{suffix}")
+        pyplot.close(figure)
+    written = REPORTS + (TIME_REPORTS if "time" in curves else ())
+    print(f"\nSaved in {folder}: {', '.join(written)}")
 
 
 def _executor(

@@ -8,23 +8,33 @@ from typing import Any
 
 import torchbandit as tb
 from torchbandit.cli import build
-from torchbandit.cli.names import POLICIES, RESULTS, check_known
+from torchbandit.cli.names import POLICIES, RESULTS, SETUP_KEYS, check_known
 from torchbandit.envs.base import Env
-from torchbandit.gp.model import GP
 
 _COUNTS = ("problems", "rounds", "seed", "batch", "delay", "every", "shard_size", "workers")
 STUDY_KEYS: dict[str, Any] = {
     "environments": dict | list,
     "policies": dict | list,
-    "model": dict,
+    "model": dict | str,
+    "design": dict | str,
     **dict.fromkeys(_COUNTS, int),
     **dict.fromkeys(("repeats", "actions", "recommend"), bool),
     **dict.fromkeys(("device", "out", "baseline"), str),
 }
-MODEL_KEYS: dict[str, Any] = {"noise": int | float, "warp": bool, "forgetting": int | float | str}
+MODEL_KEYS: dict[str, Any] = {
+    "type": str,
+    "noise": int | float,
+    "warp": bool,
+    "forgetting": int | float | str,
+}
 _PARAMETERS = {key for name in POLICIES.values() for key in signature(getattr(tb, name)).parameters}
-POLICY_KEYS = ["type", "model", *sorted(_PARAMETERS)]
-FUNCTION_KEYS: dict[str, Any] = {"type": str, "noise": int | float, "shift": int | float}
+POLICY_KEYS = ["type", *SETUP_KEYS, *sorted(_PARAMETERS)]
+FUNCTION_KEYS: dict[str, Any] = {
+    "type": str,
+    "noise": int | float,
+    "shift": int | float,
+    "duration": int | float | str,
+}
 TABLE_KEYS: dict[str, Any] = {
     "table": str,
     "reward": str | int,
@@ -32,6 +42,7 @@ TABLE_KEYS: dict[str, Any] = {
     "minimize": bool,
     "resample": bool,
     "noise": int | float,
+    "duration": int | float | str,
 }
 
 
@@ -42,19 +53,21 @@ def read_study(file: Path) -> dict[str, Any]:
     except ValueError as error:
         raise ValueError(f"{file} is not valid TOML: {error}") from None
     _check(study, STUDY_KEYS, str(file))
-    model = study.get("model", {})
-    study["model"] = _model(model, "[model]")
+    model = _model_table(study.get("model", {}), "[model]")
+    study["model"] = build.model(model, "[model]")
+    if "design" in study:
+        study["design"] = build.design(study["design"], str(file))
     policies = {}
     for name, entry in _entries(study, "policies").items():
         where = f"[policies.{name}]"
         check_known(entry, POLICY_KEYS, "key", f" in {where}")
-        kind, own = entry.pop("type", name), entry.pop("model", {})
-        _check({"model": own}, STUDY_KEYS, where)
+        kind = entry.pop("type", name)
         for label, options in _swept(name, entry):
             if label in policies:
                 raise ValueError(f"{where} gives a second policy named {label!r}")
-            policy = build.policy(kind, options, where)
-            policies[label] = (policy, _model(model | own, where)) if own else policy
+            _check({key: options[key] for key in SETUP_KEYS if key in options}, STUDY_KEYS, where)
+            _model_table(options.get("model", {}), where)
+            policies[label] = build.setup(kind, options, model, where)
     study["policies"] = policies
     study["environments"] = {
         name: _environment(name, entry, file.parent)
@@ -94,9 +107,10 @@ def _swept(name: str, entry: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]
     ]
 
 
-def _model(entry: dict[str, Any], where: str) -> GP:
-    _check(entry, MODEL_KEYS, where)
-    return build.call(GP, entry, where)
+def _model_table(entry: str | dict[str, Any], where: str) -> dict[str, Any]:
+    table = build.as_table(entry, "model", where)
+    _check(table, MODEL_KEYS, where)
+    return table
 
 
 def _environment(name: str, entry: dict[str, Any], folder: Path) -> Env:

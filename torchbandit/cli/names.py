@@ -16,6 +16,11 @@ POLICIES = {
     "top-two": "TopTwoThompson",
 }
 SCHEDULES = ("srinivas", "srinivas_rkhs", "igp_ucb", "kandasamy")
+DESIGNS = {"sobol": "Sobol", "uniform": "Uniform", "central": "Central", "given": "Given"}
+MODELS = ("default", "textbook")
+DURATIONS = ("exponential", "half-normal", "uniform")
+# What a policy may have of its own, besides its parameters.
+SETUP_KEYS = ("model", "design", "batch", "delay", "workers")
 RESULTS = "torchbandit-results"
 
 
