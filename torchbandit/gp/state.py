@@ -112,6 +112,8 @@ class GPState(NamedTuple):
         vector = torch.cat([part.view(prior.problems, -1) for part in parts], 1)
         # What is not learned is the model's own, as it was supplied this time.
         vector = vector.where(parameters.free > 0, parameters.initial)
+        # A shared row rounds otherwise than its copies do in a network.
+        vector = vector if prior.learns else self.posterior.hyper.vector
         input_map = InputMap(*(tensor(f"input_map.{name}") for name in InputMap._fields))
         hyper = prior.bind(vector, input_map, tensor("warped"), tensor("step"))
         rows = Data.from_arrays(arrays, "rows", prior.device)
