@@ -1,6 +1,7 @@
 import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
@@ -156,6 +157,15 @@ def test_without_a_state_the_old_rounds_are_played_again(lost, tmp_path, monkeyp
     run = simulate(12, tmp_path, **options)
     assert asked.count(1) == 2
     assert_identical(run, simulate(12, **options))
+
+
+def test_a_shard_that_would_outgrow_memory_is_refused_before_any_work(tmp_path, monkeypatch):
+    options = {"problems": 64, "shard_size": None}
+    short = simulate(2, tmp_path, **options)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: Mock(available=2**30))
+    with pytest.raises(MemoryError, match="saved shard of 64 problems"):
+        simulate(2000, tmp_path, **options)
+    assert_identical(simulate(2, tmp_path, **options), short)
 
 
 def test_old_rounds_that_come_out_differently_are_refused(tmp_path):

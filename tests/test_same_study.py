@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 import threading
@@ -187,6 +188,14 @@ def test_a_refactoring_is_accepted(tmp_path):
     first = simulate(tmp_path, policy=late_policy(2.0))
     again = simulate(tmp_path, env=env_of(lambda x: -distance(x)), policy=Renamed())
     assert torch.equal(again.rewards, first.rewards)
+
+
+def test_a_record_that_never_repeats_does_not_block_a_study(tmp_path):
+    ticks = itertools.count()
+    record = {"clock": lambda *given: next(ticks)}
+    first = simulate(tmp_path, record=record)
+    longer = simulate(tmp_path, record=record, rounds=14)
+    assert torch.equal(longer.records["clock"][:, :2], first.records["clock"])
 
 
 def test_a_function_with_noise_of_its_own_is_compared_on_average(tmp_path):

@@ -93,7 +93,8 @@ def new_rounds(store: Store, key: Key, shard: Shard) -> Shard:
     data = dict(shard.data)
     for name in (name for name in old.data if not is_final(name)):
         before, now = old.data[name][:, :count].double(), data[name][:, :count].double()
-        if not torch.allclose(before, now, rtol=1e-9, atol=0, equal_nan=True):
+        # Records affect nothing else, and the replay has checked those that can be.
+        if not name.startswith(PREFIX) and not torch.allclose(before, now, 1e-9, 0, equal_nan=True):
             raise _refusal(
                 store,
                 f"{key[1]!r} had to be played from round 1, and its {name} came out differently",

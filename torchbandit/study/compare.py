@@ -156,6 +156,10 @@ def compare(
                 missing.append((key, part))
                 decisions += len(part) * (settings.rounds - max(horizons, default=0))
 
+        # A new shard is never larger than `sizes` says, but one from a shorter study may be.
+        for key, size in {(key, len(part)) for key, part in missing if len(part) > sizes[key]}:
+            memory.check_shard_fits(jobs[key], machine, size)
+
         bar = stack.enter_context(_bar(decisions, progress))
         tasks = (
             (key, part, store.checkpoint(key, part) if store else None) for key, part in missing

@@ -64,6 +64,16 @@ def shard_size(job: Job, machine: Machine, problems: int, asked: int | None) -> 
     return 1 << (min(size, room).bit_length() - 1)
 
 
+def check_shard_fits(job: Job, machine: Machine, size: int) -> None:
+    """For a saved shard that gains rounds. In parts, its old rounds would come out differently."""
+    if (needed := size * working_bytes(job) / USABLE) > machine.free:
+        raise MemoryError(
+            f"a saved shard of {size:,} problems needs about {gibibytes(needed)} for "
+            f"{job.settings.rounds:,} rounds, and {machine.device} has {gibibytes(machine.free)} "
+            "free: lower rounds, or play the longer study in a new folder"
+        )
+
+
 def check_results_fit(jobs: list[Job], problems: int) -> None:
     remedy = "keep less with actions=False or every=k, or lower problems"
     check_fits(problems * sum(map(result_bytes, jobs)), "the results", remedy)

@@ -78,21 +78,39 @@ def replay_decisions(job: Job, evidence: Evidence, device: torch.device) -> Find
     job = replace(job, settings=replace(job.settings, rounds=evidence.rounds[-1]))
     stored = {name: values for name, values in evidence.trace.items() if name in CHOSEN}
     for problems in dict.fromkeys(_batches(evidence)):
-        with own_mode(), fixed_threads(device.type):
-            rollout = job.rollout(problems, device, _Following)
-            assert isinstance(rollout, _Following)
-            rollout.trace = _on(device, evidence.trace)
-            shard = play_out(job, rollout)
-        assert shard is not None
-        assert shard.checkpoint is not None
-        difference = _difference(stored, shard.checkpoint.trace, evidence.rounds)
-        for name, values in evidence.results.items():
-            again = shard.data[name][: len(values)].numpy() if name in shard.data else values[:0]
-            if difference is None and _differs(values, again).any():
-                difference = f"it gives another {name.replace(PREFIX, 'record ')}"
-        if difference is None:
-            break
+        trace, results = _decisions(job, evidence, problems, device)
+        if difference := _difference(stored, trace, evidence.rounds):
+            continue
+        names = [
+            name for name, own in evidence.results.items() if _differs(own, results[name]).any()
+        ]
+        if names:
+            # A record that never comes out the same twice, such as the time of day, shows nothing.
+            again = _decisions(job, evidence, problems, device)[1]
+            names = [
+                name for name in names if np.array_equal(results[name], again[name], equal_nan=True)
+            ]
+        if not names:
+            return Finding()
+        difference = f"it gives another {names[0].replace(PREFIX, 'record ')}"
     return Finding(difference)
+
+
+def _decisions(
+    job: Job, evidence: Evidence, problems: range, device: torch.device
+) -> tuple[Arrays, Arrays]:
+    """A trace and results like those of the evidence. A result that is gone has no rows."""
+    with own_mode(), fixed_threads(device.type):
+        rollout = job.rollout(problems, device, _Following)
+        assert isinstance(rollout, _Following)
+        rollout.trace = _on(device, evidence.trace)
+        shard = play_out(job, rollout)
+    assert shard is not None
+    assert shard.checkpoint is not None
+    return shard.checkpoint.trace, {
+        name: shard.data[name][: len(own)].numpy() if name in shard.data else own[:0]
+        for name, own in evidence.results.items()
+    }
 
 
 class _Following(Rollout):

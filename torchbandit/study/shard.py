@@ -211,11 +211,11 @@ class _Rows:
         self._filled += 1
 
 
-def _score(outcome: Outcome, known: bool, out: Float[Tensor, " B"]) -> Float[Tensor, " B"]:
-    values = outcome.regret if known else outcome.mean
+def _score(outcome: Outcome, known: bool, out: Tensor | None = None) -> Float[Tensor, " B"]:
+    values = (outcome.regret if known else outcome.mean).double()
     if outcome.succeeded is None:
-        return out.copy_(values)
-    return torch.where(outcome.succeeded, values.double(), constant(math.nan, out.device), out=out)
+        return values if out is None else out.copy_(values)
+    return torch.where(outcome.succeeded, values, constant(math.nan, values.device), out=out)
 
 
 def _action(outcome: Outcome) -> tuple[str, Tensor]:
@@ -238,9 +238,8 @@ def _fields(outcome: Outcome, job: Job, rollout: Rollout) -> Columns:
 def _recommendation(rollout: Rollout, known: bool) -> Columns:
     outcome = rollout.recommendation()
     name, action = _action(outcome)
-    score = _score(outcome, known, torch.empty_like(outcome.mean, dtype=DOUBLE))
     return {
-        measure_name("recommended", known): score.cpu(),
+        measure_name("recommended", known): _score(outcome, known).cpu(),
         f"recommended_{name}": (action.int() if name == "arm" else action).cpu(),
     }
 
