@@ -133,7 +133,7 @@ class Problems:
             return self._duration_of((play.x,), lambda: (self._probes(self.env.space),))
         return torch.full((self.stream.problems,), duration, dtype=DOUBLE, device=device)
 
-    @property
+    @cached_property
     def fixed_duration(self) -> float | None:
         """What every trial takes, or None if that varies."""
         duration = self.env.duration

@@ -147,7 +147,7 @@ def _rounds(job: Job, rollout: Rollout, after: int, advance: Advance) -> _Played
     scores = torch.empty(settings.rounds - after, size, dtype=DOUBLE, device=device)
     # With every round kept, totals and bests follow from the scores on demand.
     instant = {measure_name("instant", known): scores} if settings.every == 1 else {}
-    results, trace = _Rows(settings.kept(after)), _Rows(len(scores))
+    results, trace = _Rows(settings.kept(after), bool(job.record)), _Rows(len(scores))
     host: Future[Columns] | None = None
     timing = settings.batch, settings.delay, settings.workers
     with ThreadPoolExecutor(1) as background:
@@ -186,9 +186,10 @@ def traced_fields(outcome: Outcome) -> Columns:
 class _Rows:
     """Tensors on the device that are filled a round at a time."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, checks: bool = False) -> None:
+        """A user's records need `checks`, since writing would broadcast or round them."""
         self.columns: Columns = {}
-        self._size, self._filled = size, 0
+        self._size, self._checks, self._filled = size, checks, 0
 
     def append(self, fields: Columns) -> None:
         if not self._filled:
@@ -196,6 +197,13 @@ class _Rows:
                 dtype = DOUBLE if values.is_floating_point() else values.dtype
                 dtype = torch.int32 if name == "arm" else dtype
                 self.columns[name] = values.new_empty(self._size, *values.shape, dtype=dtype)
+        if self._checks:
+            self._check(fields)
+        for name, values in fields.items():
+            self.columns[name][self._filled] = values
+        self._filled += 1
+
+    def _check(self, fields: Columns) -> None:
         if fields.keys() != self.columns.keys():
             changed = sorted(fields.keys() ^ self.columns.keys())
             raise ValueError(f"{changed} must be given in every round or in none")
@@ -207,15 +215,14 @@ class _Rows:
                     f"{name} must be alike in every round, but went from {column.dtype} "
                     f"{list(column.shape[1:])} to {values.dtype} {list(values.shape)}"
                 )
-            column[self._filled] = values
-        self._filled += 1
 
 
 def _score(outcome: Outcome, known: bool, out: Tensor | None = None) -> Float[Tensor, " B"]:
-    values = (outcome.regret if known else outcome.mean).double()
+    values = outcome.regret if known else outcome.mean
     if outcome.succeeded is None:
-        return values if out is None else out.copy_(values)
-    return torch.where(outcome.succeeded, values, constant(math.nan, values.device), out=out)
+        return values.double() if out is None else out.copy_(values)
+    failed = constant(math.nan, values.device)
+    return torch.where(outcome.succeeded, values.double(), failed, out=out)
 
 
 def _action(outcome: Outcome) -> tuple[str, Tensor]:
