@@ -35,7 +35,7 @@ def ones(*shape):
 if __name__ == "__main__":
     triton.JITFunction.run = compile_only
     x, side, each = ones(2, 8, 6), ones(2, 1, 6), ones(2, 1)
-    expansion = Expansion(side, side, x, each, side, ones(2, 1, 8), each, ones(2, 8, 8))
+    expansion = Expansion(side, side, x, each, ones(2, 1, 8), each, ones(2, 8, 8))
     moments.ascend_bound(x, expansion, Profile.MATERN52, 1.0, Region(ones(6), ones(6), side), 8)
     moments.moments(x.float(), expansion, Profile.MATERN52, 1.0, False)
     profiles.correlation(x, x, Profile.MATERN52)

@@ -66,7 +66,7 @@ def test_the_export_matches_predict(model, minimize):
     query = torch.cat([points(30, seed=1), x[:3]])
     assert_matches(bandit.to_botorch(), query, bandit.predict(query))
     if model == "default":
-        assert bandit.posterior().solution.targets.scaling.warped.all()
+        assert bandit.posterior().solution.targets.scaling.compression.rate.all()
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1e12])

@@ -40,7 +40,7 @@ def expansion(rand, problems, n, d, profile):
     # A view into a larger buffer, as after an append; what lies outside it must not be read.
     buffer = torch.full((problems, n + 3, n + 3), torch.nan, dtype=torch.float64, device=DEVICE)
     buffer[:, :n, :n] = torch.linalg.inv(torch.linalg.cholesky(matrix + 0.01 * identity)).tril()
-    parts = rand(problems, 1), rand(problems, 1, d), rand(problems, 1, n) - 0.5, outputscale
+    parts = rand(problems, 1), rand(problems, 1, n) - 0.5, outputscale
     return x, moments.Expansion(-scale / 2, scale, points, *parts, buffer[:, :n, :n])
 
 

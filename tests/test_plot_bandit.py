@@ -29,6 +29,10 @@ def observed(space, f, count=30, **settings):
     return bandit
 
 
+def median(prediction):
+    return prediction.interval(1e-9).low
+
+
 def drawn(axes, label):
     (artist,) = (child for child in axes.get_children() if child.get_label() == label)
     return artist
@@ -43,11 +47,11 @@ def test_a_curve_shows_the_prediction_the_score_and_the_trials(minimize, device)
     failed, pending = bandit.ask(2)
     bandit.tell(failed, math.nan)
     top, bottom = tb.plot.posterior(bandit)
-    x, y = drawn(top, "mean").get_data()
-    mean, std = (part.numpy(force=True) for part in bandit.predict(x))
-    np.testing.assert_allclose(y, mean)
-    band = drawn(top, "± 2 sd").get_paths()[0].vertices[:, 1]
-    assert (band.min(), band.max()) == pytest.approx((min(mean - 2 * std), max(mean + 2 * std)))
+    x, y = drawn(top, "prediction").get_data()
+    np.testing.assert_allclose(y, median(bandit.predict(x)).cpu())
+    low, high = (part.numpy(force=True) for part in bandit.predict(x).interval())
+    band = drawn(top, "95% interval").get_paths()[0].vertices[:, 1]
+    assert (band.min(), band.max()) == pytest.approx((low.min(), high.max()))
     np.testing.assert_allclose(bottom.lines[0].get_ydata(), bandit.score(x).cpu())
     assert len(drawn(top, "observed").get_offsets()) == 6
     assert drawn(top, "failed").get_offsets()[0, 0] == failed.x.item()
@@ -68,8 +72,8 @@ def test_slices_pass_through_the_best_action_of_the_chosen_problem():
     a, n, c = tb.plot.posterior(bandit, problem=1)
     best = bandit.best()
     assert a.get_xscale() == "log"
-    assert drawn(n, "mean").get_xdata().tolist() == [2, 5, 8, 11]
-    assert drawn(n, "mean").get_ydata().max() == pytest.approx(best.mean[1].item())
+    assert drawn(n, "prediction").get_xdata().tolist() == [2, 5, 8, 11]
+    assert drawn(n, "prediction").get_ydata().max() == pytest.approx(median(best)[1].item())
     assert drawn(a, "best predicted").get_xdata()[0] == best.x[1, 0]
     assert [label.get_text() for label in c.get_xticklabels()] == ["u", "v"]
     with pytest.raises(ValueError, match=r"no parameters \['b'\]"):

@@ -2,7 +2,7 @@
 
 from torchbandit.lazy import exports
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "ABTest": "identify.ab_test",
@@ -14,6 +14,7 @@ _HOMES = {
     "DeepKernel": "learning.deep_kernel",
     "Env": "envs.base",
     "ExpectedImprovement": "policies.baselines",
+    "FindBest": "policies.find_best",
     "GP": "gp.model",
     "Int": "spaces.parameters",
     "MeanOnly": "policies.baselines",

@@ -1,6 +1,6 @@
 """What a batch of problems has observed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, reduce
 from typing import Any
 
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from torchbandit.growing import Growing
 from torchbandit.spaces.base import Actions, point_key
-from torchbandit.tensors import take
+from torchbandit.tensors import kept, take
 
-REWARD, WEIGHT, COUNT, SQUARES, KNOWN, TIME, ARM, INPUTS = range(8)
+REWARD, WEIGHT, COUNT, TOTAL, SQUARES, KNOWN, TIME, ARM, INPUTS = range(9)
 
 
 class Data:
@@ -22,6 +22,7 @@ class Data:
     reward   the mean of the row's readings, with the sign that makes higher better
     weight   how many readings; where `known`, their total precision; 0 marks an empty row
     count    how many readings
+    total    their sum, where the reward and the weight are a Gaussian stand-in for counts
     squares  the readings' weighted sum of squares about their mean
     known    1 where the readings came with their own noise variance
     time     the round, for models that forget, and otherwise 0
@@ -53,7 +54,7 @@ class Data:
         inputs = actions.x if context is None else torch.cat([actions.x, context], -1)
         table = torch.nn.functional.pad(inputs, (INPUTS, 0))
         both = count.unsqueeze(-1) if isinstance(count, Tensor) else count
-        for column, values in ((slice(WEIGHT, SQUARES), both), (TIME, time), (ARM, actions.arm)):
+        for column, values in ((slice(WEIGHT, TOTAL), both), (TIME, time), (ARM, actions.arm)):
             if isinstance(values, Tensor):
                 table[..., column] = values
             elif values:
@@ -92,6 +93,10 @@ class Data:
         return self.table[..., COUNT]
 
     @property
+    def total(self) -> Float[Tensor, "B n"]:
+        return self.table[..., TOTAL]
+
+    @property
     def squares(self) -> Float[Tensor, "B n"]:
         return self.table[..., SQUARES]
 
@@ -117,12 +122,19 @@ class Data:
         return self.weight > 0
 
     @cached_property
-    def replicates(self) -> tuple[Float[Tensor, "B 1"], Float[Tensor, "B 1"]]:
-        """Degrees of freedom and sum of squares within rows, which bear on the noise alone."""
-        repeats, squares = (self.count - 1).clamp_min(0), self.squares
-        if self.any_known:
-            repeats, squares = repeats * ~self.known, squares * ~self.known
-        return repeats.sum(1, keepdim=True), squares.sum(1, keepdim=True)
+    def repeats(self) -> Float[Tensor, "B n"]:
+        """The degrees of freedom within each row of unknown noise."""
+        repeats = (self.count - 1).clamp_min(0)
+        return repeats * ~self.known if self.any_known else repeats
+
+    @cached_property
+    def unknown_squares(self) -> Float[Tensor, "B n"]:
+        return self.squares * ~self.known if self.any_known else self.squares
+
+    @cached_property
+    def deviation(self) -> Float[Tensor, "B n"]:
+        """The standard deviation within each row of unknown noise."""
+        return (self.unknown_squares.detach() / self.count.clamp_min(1)).sqrt()
 
     def __getitem__(self, rows: slice) -> "Data":
         return _like([self], self.table[:, rows])
@@ -140,6 +152,36 @@ class Data:
         table[..., KNOWN] += ~variance.isnan()
         table[..., WEIGHT] /= variance.nan_to_num(1.0).clamp_min(1e-100)
         return Data(table, self.contexts, True, self.any_merged)
+
+    def counted(self, count: Float[Tensor, "B n"]) -> "Data":
+        """As the means of that many readings each."""
+        table = self._with({WEIGHT: count, COUNT: count}).table
+        return Data(table, self.contexts, self.any_known, True)
+
+    def totalled(self) -> "Data":
+        """With `total` filled in from the readings, so that a stand-in can take their place."""
+        return self._with({TOTAL: self.reward * self.count})
+
+    def standing_in(self, reward: Float[Tensor, "B n"], precision: Float[Tensor, "B n"]) -> "Data":
+        data = self._with({REWARD: reward, WEIGHT: precision, KNOWN: torch.ones_like(reward)})
+        return Data(data.table, self.contexts, True, self.any_merged)
+
+    def weighted(self, weight: Float[Tensor, "B n"]) -> "Data":
+        return Data(self._with({WEIGHT: weight}).table, self.contexts, self.any_known, True)
+
+    def where(self, chosen: Bool[Tensor, "#B 1"], other: "Data") -> "Data":
+        """These rows in the `chosen` problems, and `other`'s in the rest."""
+        return _like([self, other], self.table.where(chosen.unsqueeze(-1), other.table))
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Data":
+        """With a function applied to the axis of problems."""
+        return _like([self], function(self.table))
+
+    def _with(self, columns: dict[int, Float[Tensor, "B n"]]) -> "Data":
+        table = self.table.clone()
+        for column, values in columns.items():
+            table[..., column] = kept(values, self.present, 0)
+        return _like([self], table)
 
     def appended(self, new: "Data") -> "Data":
         """A row at a time, without copying the old ones."""
@@ -172,9 +214,9 @@ class Data:
         merged[..., :KNOWN] *= (wanted <= slot[:, -1:]).unsqueeze(-1)
 
         # Sums about each group's first reward keep equal readings equal and large offsets harmless.
-        reward, weight, count, squares = table[..., :KNOWN].unbind(-1)
+        reward, weight, count, total, squares = table[..., :KNOWN].unbind(-1)
         offset = reward - merged[..., REWARD].clone().gather(1, slot)
-        terms = [weight * offset, weight, count, squares + weight * offset.square()]
+        terms = [weight * offset, weight, count, total, squares + weight * offset.square()]
         problem = torch.arange(problems, device=device).unsqueeze(1)
         # Unlike scatter_add, index_put adds in a fixed order on CUDA.
         sums = table.new_zeros(problems, n, KNOWN).index_put_(

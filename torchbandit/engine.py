@@ -18,7 +18,10 @@ from torchbandit.data import Data, is_reward
 from torchbandit.designs import NONE, Design, GivenActions, Plan
 from torchbandit.policies import memory
 from torchbandit.policies.base import Policy
-from torchbandit.protocols import Context, Model, ModelState, Posterior
+from torchbandit.predictions import Estimate
+from torchbandit.protocols import Context, Model, ModelState, Posterior, Predictor
+from torchbandit.score import Points
+from torchbandit.search.recommend import recommend
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Actions, Domain
 from torchbandit.streams import Batch, Stream
@@ -58,6 +61,10 @@ class State:
             return self.model
         counts = np.broadcast_to(self.counts, (2, len(self.waiting[0].table)))
         return self.model.update(Data.joined(self.waiting), *counts)
+
+    @cached_property
+    def predictor(self) -> Predictor:
+        return self.current.predictor()
 
     def absorbed(self) -> "State":
         return replace(self, model=self.current, waiting=(), counts=0)
@@ -194,8 +201,15 @@ class Engine:
             time = time + torch.arange(1, actions.x.shape[1] + 1, device=self.device)
         return Data.of(actions, contexts, time=time)
 
-    def rewarded(self, rows: Data, rewards: Tensor, noise: Tensor | None = None) -> Data:
-        """With rewards `[B, n]`, and their known noise variances, in the user's units."""
+    def rewarded(
+        self, rows: Data, rewards: Tensor, noise: Tensor | None = None, count: Tensor | None = None
+    ) -> Data:
+        """With rewards `[B, n]` in the user's units, and their known noise variances.
+
+        With a `count`, each reward is the total of that many readings.
+        """
+        if count is not None:
+            rows, rewards = rows.counted(count), rewards / count.where(count > 0, 1)
         rows = rows.rewarded(rewards if self.sign > 0 else -rewards)
         return rows if noise is None else rows.with_noise(noise)
 
@@ -214,11 +228,15 @@ class Engine:
         """The coming decision as the policy would see it, even while the design still chooses."""
         return self._round(self._prepared(state, pending), pending, context)
 
-    def recommend(self, state: State, posterior: Posterior) -> Actions:
-        """The action with the highest posterior mean."""
-        stream = self.stream.child("best")
-        round = Round(state.rounds + 1, self.space, stream, posterior, self.batch, state.failures)
-        return round.recommend()
+    def predict(self, state: State, x: Points, context: Context = None) -> Estimate:
+        """The expected reward in the coming round, in the user's units."""
+        return state.predictor(x, context, state.rounds + 1)
+
+    def recommend(self, state: State, context: Context = None) -> Actions:
+        """The action with the highest expected reward."""
+        t, stream = state.rounds + 1, self.stream.child("best")
+        posterior = state.predictor.posterior.at(context, t)
+        return recommend(Round(t, self.space, stream, posterior, self.batch, state.failures))
 
     def to_arrays(self, state: State) -> dict[str, np.ndarray]:
         """All of a state, from which `from_arrays` goes on with the same bits."""
@@ -265,7 +283,9 @@ class Engine:
             return state
         model, fantasy = state.current, None
         if self.policy.anticipates and pending:
-            fantasy = _fantasized(model.posterior, tuple(pending), state.fantasy)
+            fantasy = _fantasized(
+                model.posterior, tuple(pending), state.fantasy, self.policy.avoids_pending
+            )
         return replace(state, model=model, waiting=(), counts=0, fantasy=fantasy)
 
     def _round(self, state: State, pending: Sequence[Data], context: Context) -> Round:
@@ -274,9 +294,11 @@ class Engine:
         barred = None
         if not self.repeats or (self.in_design(state) and self.space.size is not None):
             barred = self._played(state, pending)
-        elif pending and self.space.size is None:
-            # A corner can stay the best guess however often it is pending.
-            barred = Data.joined(pending)
+        elif pending and (self.space.size is None or self.policy.avoids_pending):
+            # A corner can stay the best guess however often it is pending. Past the number of
+            # actions, a finite space starts over.
+            whole = len(pending) - len(pending) % (self.space.size or len(pending) + 1)
+            barred = Data.joined(list(pending)[whole:]) if whole < len(pending) else None
         return Round(
             t,
             self.space,
@@ -310,10 +332,12 @@ def _with_failures(failures: Data | None, data: Data, failed: Tensor) -> Data:
     return (new if failures is None else Data.joined([failures, new])).merged()
 
 
-def _fantasized(base: Posterior, pending: tuple[Data, ...], last: Fantasy | None) -> Fantasy:
+def _fantasized(
+    base: Posterior, pending: tuple[Data, ...], last: Fantasy | None, noiseless: bool
+) -> Fantasy:
     if last is None or last.base is not base or pending[: len(last.pending)] != last.pending:
         last = Fantasy(base, (), base)
     posterior = last.posterior
     for row in pending[len(last.pending) :]:
-        posterior = posterior.fantasize(row)
+        posterior = posterior.fantasize(row, noiseless)
     return Fantasy(base, pending, posterior)

@@ -1,7 +1,7 @@
 """What the engine, the policies and the search know of a model. `gp/` implements it."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from torchbandit.data import Data
+from torchbandit.predictions import Estimate, Prediction
 from torchbandit.score import Points, Score, Values
 from torchbandit.spaces.base import Domain
 from torchbandit.streams import Stream
@@ -22,13 +23,6 @@ Named = Mapping[str, Tensor | np.ndarray]
 
 # The most points in a joint draw, whose covariance then takes 128 MiB a problem.
 MOST_JOINT_POINTS = 4096
-
-
-class Prediction(NamedTuple):
-    """The mean and standard deviation of the noiseless reward."""
-
-    mean: Tensor
-    std: Tensor
 
 
 class Posterior(Protocol):
@@ -47,7 +41,10 @@ class Posterior(Protocol):
         """The mean and the covariance matrix."""
 
     def in_reward_units(self, prediction: Prediction) -> Prediction:
-        """The same prediction in the user's units, with the user's sign."""
+        """The moments of the expected reward in the user's units, and with the user's sign."""
+
+    def reward_at(self, values: Values) -> Values:
+        """The expected reward, in the user's units, where the function has these values."""
 
     def score(self, rule: Callable[[Values, Values], Values]) -> Score:
         """`rule(mean, std)`, by the quickest route that the model has."""
@@ -61,20 +58,20 @@ class Posterior(Protocol):
     def sample_arms(self, stream: Stream, draws: int = 1) -> Float[Tensor, "B draws M"]:
         """Exact joint draws on all arms, where `can_sample_arms`."""
 
-    def sample_path(self, stream: Stream) -> Score:
-        """One differentiable function for each problem, where `can_sample_paths`."""
+    def sample_path(self, stream: Stream, spread: float = 1.0) -> Score:
+        """One differentiable function for each problem, where `can_sample_paths`.
 
-    def fantasize(self, pending: Data) -> "Posterior":
+        `spread` multiplies its distance from the mean.
+        """
+
+    def fantasize(self, pending: Data, noiseless: bool = False) -> "Posterior":
         """With the variance that one pending action will leave, and the same mean (GP-BUCB)."""
 
     def at(self, context: Context, now: int) -> "Posterior":
         """For this context, and for round `now` where the model forgets."""
 
-    def stall(self, count: int, tolerance: float) -> Float[Tensor, "B 1"]:
-        """0 unless the `count` best observed actions lie within so many prior deviations.
-
-        Then it is near 1 where bad rewards are all about as bad, and near 0 under a heavy tail.
-        """
+    def near_wild(self, x: Points) -> tuple[Values, Values] | None:
+        """The chance that each point pays as a lone, wild reading near it did, and that reading."""
 
     @property
     def can_sample_arms(self) -> bool: ...
@@ -85,6 +82,14 @@ class Posterior(Protocol):
     @property
     def learns(self) -> bool:
         """Whether the hyperparameters are fitted, rather than known."""
+
+    @property
+    def models_counts(self) -> bool:
+        """Whether the function is the log odds of a success or the log rate of events."""
+
+    @property
+    def sign(self) -> int:
+        """-1 where the user's low rewards are good, and otherwise 1."""
 
     @property
     def arms(self) -> Float[Tensor, "B M d"] | None:
@@ -107,12 +112,30 @@ class Posterior(Protocol):
         """The variance of one reading."""
 
     @property
+    def reward_scale(self) -> Float[Tensor, "B 1"] | float:
+        """About how much the function varies between actions."""
+
+    @property
     def information_gain(self) -> Float[Tensor, " B"]:
         """½ log det(I + K / noise): what the observations say about the function, in nats."""
 
     @property
     def hyperparameters(self) -> dict[str, Tensor]:
         """By name, each with a leading axis of problems, and whether the last fit `converged`."""
+
+
+class Predictor(Protocol):
+    """What users are told, which also counts the doubt about the model itself."""
+
+    @property
+    def posterior(self) -> Posterior:
+        """The one whose mean it gives."""
+
+    def posteriors(self) -> Iterator[Posterior]:
+        """Equally likely ones, without end, which together stand for that doubt."""
+
+    def __call__(self, x: Points, context: Context, now: int) -> Estimate:
+        """The expected reward at encoded actions, in the user's units."""
 
 
 class ModelState(Protocol):
@@ -129,6 +152,8 @@ class ModelState(Protocol):
         self, new: Data, told: Int[np.ndarray, " B"], succeeded: Int[np.ndarray, " B"]
     ) -> "ModelState":
         """After `new`. The counts of its trials are on the host, so reading them costs no wait."""
+
+    def predictor(self) -> Predictor: ...
 
     def require_room(self, new: list[Data]) -> None:
         """Raise a ValueError if these would pass the model's limit."""
@@ -156,6 +181,9 @@ class Model(Protocol):
 
     def encoded(self, space: Domain) -> Domain:
         """The same actions, with the features that this model wants."""
+
+    def check(self, rewards: np.ndarray, counts: np.ndarray | None) -> None:
+        """Raise a ValueError for rewards that this model cannot have, failures aside."""
 
     def init(
         self, space: Domain, problems: int, device: torch.device, sign: int, contexts: int | None

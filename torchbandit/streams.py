@@ -54,7 +54,9 @@ class Stream:
 
     @staticmethod
     def seeded(seed: int, problems: range, device: torch.device = CPU) -> "Stream":
-        load_linalg(device)  # Every bandit and shard starts here, on whichever thread.
+        load_linalg(
+            torch.device(device)
+        )  # Every bandit and shard starts here, on whichever thread.
         index = torch.arange(problems.start, problems.stop, problems.step, device=device)
         return Stream(scramble(scramble(index) + _digest(as_count(seed, "seed", least=0))))
 

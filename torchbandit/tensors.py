@@ -54,6 +54,11 @@ def take(values: Float[Tensor, "B m d"], index: Int[Tensor, "B k"]) -> Float[Ten
     return values.gather(1, index.unsqueeze(-1).expand(-1, -1, values.shape[-1]))
 
 
+def repeat_problems(values: Tensor, times: int) -> Tensor:
+    """`repeat_interleave` on the first axis, as a plain copy."""
+    return values.unsqueeze(1).expand(-1, times, *values.shape[1:]).flatten(0, 1)
+
+
 def row_times(row: Float[Tensor, "B n"], matrix: Float[Tensor, "B n m"]) -> Float[Tensor, "B m"]:
     """Row vector times matrix, which BLAS does several times faster than matrix times column."""
     return torch.bmm(row.unsqueeze(1), matrix).squeeze(1)

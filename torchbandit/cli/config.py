@@ -25,6 +25,7 @@ MODEL_KEYS: dict[str, Any] = {
     "type": str,
     "noise": int | float,
     "warp": bool,
+    "likelihood": str,
     "forgetting": int | float | str,
 }
 _PARAMETERS = {key for name in POLICIES.values() for key in signature(getattr(tb, name)).parameters}

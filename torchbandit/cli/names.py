@@ -8,6 +8,7 @@ POLICIES = {
     "ucb": "UCB",
     "thompson": "Thompson",
     "ts": "Thompson",
+    "find-best": "FindBest",
     "random": "Random",
     "ei": "ExpectedImprovement",
     "pi": "ProbabilityOfImprovement",

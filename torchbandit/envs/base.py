@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from torchbandit.envs.counts import DRAWS
 from torchbandit.envs.functions import PROBES, Adapted, Batched, Pointwise
 from torchbandit.spaces.base import Actions, Domain
 from torchbandit.spaces.mixed import Space
@@ -46,6 +47,8 @@ class Env:
         minimize: Whether low values are good.
         vectorized: If false, `f` and `duration` take one point `[d]` and give one number, as in
             SciPy. If true, a run raises `ValueError` for a function that mixes its points up.
+        pays: "bernoulli" if a reward is 1 with the probability `f` and otherwise 0, as for clicks;
+            "poisson" if it is a count whose mean is `f`. By default it is `f` plus the `noise`.
         duration: How long a trial takes, which gives `run.times`: a number, a function of the
             action, or a distribution such as `torch.distributions.Exponential(1.0)`.
     """
@@ -57,6 +60,7 @@ class Env:
     # An optimum found by search may be too low, and regret with it.
     optimum_is_estimate = False
     vectorized = True
+    pays = "gaussian"
     duration: Duration = 1.0
 
     def __init__(
@@ -68,8 +72,14 @@ class Env:
         minimize: bool = False,
         *,
         vectorized: bool = True,
+        pays: str = "gaussian",
         duration: Duration = 1.0,
     ) -> None:
+        if pays not in ("gaussian", *DRAWS):
+            raise ValueError(f'pays must be "gaussian", "bernoulli" or "poisson", not {pays!r}')
+        if noise and pays in DRAWS:
+            raise ValueError(f"an environment that pays {pays!r} rewards takes no further noise")
+        self.pays = pays
         if not 0 <= noise < math.inf:
             raise ValueError(f"noise is a standard deviation, finite and not negative, not {noise}")
         if not isinstance(space, Domain):
@@ -119,6 +129,8 @@ class Problems:
         return self._found if self.env.optimum is None else self.env.optimum
 
     def reward(self, play: Play, mean: Float[Tensor, " B"]) -> Float[Tensor, " B"]:
+        if self.env.pays in DRAWS:
+            return DRAWS[self.env.pays](mean, self.stream.child("noise", play.t).uniform())
         if not self.env.noise:
             return mean
         return torch.add(mean, self.stream.child("noise", play.t).normal(), alpha=self.env.noise)

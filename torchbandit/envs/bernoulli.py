@@ -2,13 +2,9 @@
 
 from typing import Any
 
-from jaxtyping import Float
-from torch import Tensor
-
-from torchbandit.envs.base import Duration, Play, Problems
-from torchbandit.envs.listed import Listed, ListedProblems
+from torchbandit.envs.base import Duration
+from torchbandit.envs.listed import Listed
 from torchbandit.spaces.arms import Arms
-from torchbandit.streams import Stream
 from torchbandit.tensors import CPU, as_double
 
 
@@ -24,14 +20,7 @@ class Bernoulli(Listed):
             raise ValueError(f"rates must list one probability for each arm, not {rates!r}")
         arms = Arms([str(name) for name in dict(rates)] if named else len(means))
         super().__init__(arms, means, duration=duration)
-
-    def draw(self, stream: Stream) -> Problems:
-        return _Coins(self, stream)
+        self.pays = "bernoulli"
 
     def __repr__(self) -> str:
         return f"Bernoulli({self.means.tolist()})"
-
-
-class _Coins(ListedProblems):
-    def reward(self, play: Play, mean: Float[Tensor, " B"]) -> Float[Tensor, " B"]:
-        return (self.stream.child("noise", play.t).uniform() < mean).double()

@@ -36,7 +36,7 @@ class Contextual(Env):
         minimize: Whether low values are good.
         shown: If false, the bandit never sees the context, which measures what it is worth.
         vectorized: If false, `f`, `optimum` and `duration` take one point at a time.
-        duration: How long a trial takes, as in `tb.Env`.
+        pays, duration: The kind of reward, and how long a trial takes, as in `tb.Env`.
     """
 
     def __init__(
@@ -50,9 +50,10 @@ class Contextual(Env):
         *,
         shown: bool = True,
         vectorized: bool = True,
+        pays: str = "gaussian",
         duration: Duration = 1.0,
     ) -> None:
-        options = {"vectorized": vectorized, "duration": duration}
+        options = {"vectorized": vectorized, "pays": pays, "duration": duration}
         super().__init__(f, space, noise, optimum, minimize, **options)  # type: ignore[arg-type]
         self.context_space = contexts if isinstance(contexts, Domain) else Arms(contexts)
         if not isinstance(self.context_space, Box | Arms):

@@ -60,7 +60,7 @@ def to_gpytorch(posterior: ExactPosterior, problem: int | None) -> ExportedGP:
         posterior.factor.whitener, solution.whitened.unsqueeze(-1), upper=False
     )
     implied = residual.squeeze(-1) + solution.mean(rows.inputs)
-    counted = posterior.factor.counted
+    counted = rows.present
     y = torch.cat([y, implied[:, y.shape[1] :]], 1).where(counted, 0)
     y = y if prior.learns else y * prior.sign
     noise = noise.where(counted, PADDING_NOISE * hyper.kernel.diagonal(rows.inputs))

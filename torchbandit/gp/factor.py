@@ -1,39 +1,19 @@
 """The inverse Cholesky factor of the observations' covariance, and how it grows."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from torchbandit.data import Data
 from torchbandit.gp.kernels import Stationary
 from torchbandit.gp.process import Hyperparameters
-from torchbandit.gp.transforms import Scaling
 from torchbandit.growing import Growing
 from torchbandit.ops.factor import LEAST_NOISE, next_row
-from torchbandit.tensors import kept
 
 # Past this many rows that can fail, and a problem gets 100 times more noise, a few times over.
 SURE_ROWS, RETRIES = 512, 3
-# An empty row is a reading so noisy that it changes nothing, to the last bit.
-EMPTY_NOISE = 1e100
-
-
-def row_noise(
-    hyper: Hyperparameters,
-    rows: Data,
-    counted: Bool[Tensor, "B n"],
-    scaling: Scaling | None,
-) -> Float[Tensor, "B n"]:
-    """The noise variance of each row's mean, in the units of the targets."""
-    noise = hyper.noise
-    if rows.any_known:
-        noise = torch.where(rows.known, 1.0 if scaling is None else scaling.scale**-2, noise)
-    if rows.any_known or rows.any_merged:
-        noise = noise / rows.weight.clamp_min(1 / EMPTY_NOISE)
-    return kept(noise, counted, EMPTY_NOISE)
 
 
 def decay(hyper: Hyperparameters, first: Tensor, second: Tensor) -> Float[Tensor, "B m n"]:
@@ -75,11 +55,6 @@ class Factor:
     @property
     def whitener(self) -> Float[Tensor, "B n n"]:
         return self.triangle.value
-
-    @cached_property
-    def counted(self) -> Bool[Tensor, "B n"]:
-        """The rows that are neither empty nor left out."""
-        return self.noise != EMPTY_NOISE
 
     @staticmethod
     def of(hyper: Hyperparameters, rows: Data, noise: Tensor) -> "Factor":

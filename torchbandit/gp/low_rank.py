@@ -8,13 +8,13 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from torchbandit.data import Data
-from torchbandit.gp.factor import Factor, row_noise
+from torchbandit.gp.factor import Factor
 from torchbandit.gp.posterior import ExactPosterior
 from torchbandit.gp.process import Hyperparameters, Prior
 from torchbandit.gp.solution import Solution
 from torchbandit.ops.arms import absorb, scan
 from torchbandit.ops.chunks import CPU_BYTES, CUDA_BYTES
-from torchbandit.protocols import Prediction
+from torchbandit.predictions import Prediction
 from torchbandit.streams import Stream
 from torchbandit.tensors import row_times
 
@@ -34,7 +34,7 @@ class Basis(NamedTuple):
 
 def find_basis(prior: Prior) -> Basis | None:
     """By pivoted Cholesky, which evaluates r rows of the kernel and never an M by M matrix."""
-    if prior.learns or prior.forgets or not prior.tracks_arms or prior.arms is None:
+    if prior.refits or prior.forgets or not prior.tracks_arms or prior.arms is None:
         return None
     hyper, arms = prior.shared, prior.arms[:1]
     remaining = hyper.kernel.diagonal(arms)[0].clone()
@@ -87,7 +87,7 @@ class LowRankPosterior(ExactPosterior):
         rank, arms = basis.functions.shape
         identity = torch.eye(rank, dtype=rows.inputs.dtype, device=rows.inputs.device)
         room = (CUDA_BYTES if identity.is_cuda else 8 * CPU_BYTES) // (8 * rank * max(arms, rows.n))
-        deviation = row_noise(hyper, rows, rows.present, None).sqrt()
+        deviation = prior.likelihood.row_noise(hyper.noise, rows, None).sqrt()
         residual = (rows.reward - basis.offset[rows.arm]) / deviation
         pieces = []
         for arm, scale, target in zip(
@@ -106,7 +106,9 @@ class LowRankPosterior(ExactPosterior):
     def extended(self, new: Data) -> "LowRankPosterior":
         return reduce(LowRankPosterior._updated, new.each(), self)
 
-    def fantasize(self, pending: Data) -> "LowRankPosterior":
+    def fantasize(self, pending: Data, noiseless: bool = False) -> "LowRankPosterior":
+        if noiseless:
+            pending = pending.with_noise(LEAST_NOISE * self.hyper.kernel.diagonal(pending.inputs))
         features = self.basis.functions.T[pending.arm.squeeze(1)]
         mean = self.basis.offset[pending.arm] + (features * self.weights).sum(1, keepdim=True)
         return self._updated(pending.rewarded(mean))
@@ -119,7 +121,8 @@ class LowRankPosterior(ExactPosterior):
 
     @property
     def information_gain(self) -> Float[Tensor, " B"]:
-        return -torch.linalg.slogdet(self.root).logabsdet
+        lower = torch.linalg.cholesky_ex(self.root.mT @ self.root).L
+        return -lower.diagonal(dim1=1, dim2=2).log().sum(1)
 
     def sample_arms(self, stream: Stream, draws: int = 1) -> Float[Tensor, "B draws M"]:
         standard = stream.normal(draws, self.root.shape[1])
@@ -161,7 +164,7 @@ class LowRankPosterior(ExactPosterior):
             self.weights,
             self.basis.functions.T[row.arm.squeeze(1)],
             row.reward - self.basis.offset[row.arm],
-            row_noise(self.hyper, row, row.present, None),
+            self.prior.likelihood.row_noise(self.hyper.noise, row, None),
         )
         rows = self.rows.appended(row)
         return LowRankPosterior(

@@ -5,12 +5,15 @@ from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
 from typing import Literal
 
+import numpy as np
 import torch
 from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 
-from torchbandit.designs import NONE, Central, Design, Sobol
+from torchbandit.data import is_reward
+from torchbandit.designs import NONE, Design
 from torchbandit.gp.fits import Converged, Online
+from torchbandit.gp.likelihoods import NAMED, Gaussian
 from torchbandit.gp.priors import BoTorchPriors, Priors
 from torchbandit.gp.process import Prior
 from torchbandit.gp.state import GPState
@@ -29,9 +32,14 @@ class GP:
         learn: If true, each problem fits its own copy of every parameter that requires a gradient,
             and the modules see the unit cube and standardised rewards. If false, they are the prior
             exactly as given, in the user's units, and there is no initial design.
-        warp: Whether a learning model may compress the worst rewards while noise is small.
+        warp: Whether a learning model may compress the worst rewards, unless they come by chance.
         forgetting: For rewards that drift, the rate ε in the factor (1 - ε)^(|t - t'| / 2) on the
             kernel, or "learn".
+        likelihood: How rewards scatter. "gaussian" is safe for any; "student" discounts wild
+            readings; "bernoulli" is for successes in a count of tries, and "poisson" for events in
+            an exposure. For the last two the modules describe the log odds or the log rate.
+        average: Whether the `std` and `interval` of predictions count the doubt about what was
+            learned, or take the fitted hyperparameters as known.
         transform, fit, priors: Parts from `tb.parts`, for a model that learns. They say how rewards
             are scaled, when and how the parameters are fitted, and what is assumed of those.
     """
@@ -43,6 +51,8 @@ class GP:
     learn: bool = True
     warp: bool = True
     forgetting: float | Literal["learn"] | None = None
+    likelihood: str | Gaussian = "gaussian"
+    average: bool = True
     transform: Standardize = Warp()  # noqa: RUF009
     fit: Converged = Online()  # noqa: RUF009
     priors: Priors = Priors()  # noqa: RUF009
@@ -54,22 +64,39 @@ class GP:
         It is the model of BoTorch's `SingleTaskGP`, with that one's kernel and priors by default.
         `noise` is a known variance in the user's units. The first points are `tb.designs.Sobol()`.
         """
-        parts = {"transform": Standardize(), "fit": Converged(), "priors": BoTorchPriors()}
-        return cls(kernel, None, noise, **parts)  # type: ignore[arg-type]
+        likelihood, fit, priors = Gaussian(own_noise=False), Converged(), BoTorchPriors()
+        return cls(
+            kernel,
+            None,
+            noise,
+            likelihood=likelihood,
+            transform=Standardize(),
+            average=False,
+            fit=fit,
+            priors=priors,
+        )
 
     @property
     def warps(self) -> bool:
-        return self.learn and self.warp and self.transform.can_warp
+        return (
+            self.learn and self.warp and self.transform.can_warp and self.likelihood_part.is_exact
+        )
+
+    @property
+    def likelihood_part(self) -> Gaussian:
+        return NAMED[self.likelihood] if isinstance(self.likelihood, str) else self.likelihood
 
     @property
     def design(self) -> Design:
-        """The first points lie around the middle only if the mean expects the best there."""
-        if not self.learn:
-            return NONE
-        return Central() if self.mean is None and self.priors.quadratic_mean else Sobol()
+        return self.priors.design if self.learn else NONE
 
     def encoded(self, space: Domain) -> Domain:
         return space.for_model(self.learn and self.priors.log_features)
+
+    def check(self, rewards: np.ndarray, counts: np.ndarray | None) -> None:
+        if counts is not None or not self.likelihood_part.is_additive:
+            told = is_reward(rewards)
+            self.likelihood_part.check(rewards[told], None if counts is None else counts[told])
 
     def init(
         self, space: Domain, problems: int, device: torch.device, sign: int, contexts: int | None
@@ -89,6 +116,14 @@ class GP:
                     f"give the {name} no batch shape (it has {list(shape)}): "
                     "each problem gets its own copy"
                 )
+        if not isinstance(self.likelihood, Gaussian) and self.likelihood not in list(NAMED):
+            raise ValueError(f"likelihood must be one of {list(NAMED)}, not {self.likelihood!r}")
+        if (
+            self.noise is not None
+            and not self.likelihood_part.is_exact
+            and (self.learn or not self.likelihood_part.is_additive)
+        ):
+            raise ValueError(f"the likelihood {self.likelihood!r} takes no known noise")
         for name, part in (("transform", Standardize), ("fit", Converged), ("priors", Priors)):
             if not isinstance(given := getattr(self, name), part):
                 raise TypeError(f"{name} must be such as tb.parts.{part.__name__}(), not {given!r}")

@@ -1,14 +1,13 @@
 """The GPyTorch modules that torchbandit adds."""
 
-import math
-from typing import Any, ClassVar
+from typing import Any
 
 import gpytorch
 import torch
 from gpytorch.constraints import GreaterThan, Interval
 from gpytorch.kernels import Kernel, MaternKernel
 from gpytorch.likelihoods import GaussianLikelihood
-from gpytorch.means import ConstantMean, Mean
+from gpytorch.means import Mean
 from jaxtyping import Float
 from torch import Tensor
 
@@ -42,47 +41,6 @@ class ArmCovariance(Kernel):
         if diag:
             return self.matrix[first, second]
         return self.matrix[first.unsqueeze(-1), second.unsqueeze(-2)]
-
-
-class QuadraticMean(ConstantMean):
-    """constant + curvature · basis(x): learns how much worse the edges are than the middle.
-
-    basis(x) is the squared distance from the middle, over the features that `ordered` marks,
-    negated and standardised for uniform x.
-    """
-
-    steepness: Tensor
-
-    def __init__(self, ordered: Float[Tensor, " d"]) -> None:
-        super().__init__()
-        self.curvature = torch.nn.Parameter(torch.zeros((), dtype=ordered.dtype))
-        self.register_buffer("steepness", ordered / math.sqrt(max(ordered.sum().item(), 1) / 180))
-        self.peak = self.steepness.sum().item() / 12
-
-    def basis(self, x: Float[Tensor, "... d"]) -> Float[Tensor, "..."]:
-        return torch.addcmul(x, x, x, value=-1) @ self.steepness - 2 * self.peak
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x) + self.curvature.unsqueeze(-1) * self.basis(x)
-
-
-class CorrelatedNormalPrior(gpytorch.priors.Prior):
-    """A multivariate normal. Constructing torch's own imports SymPy, which takes seconds."""
-
-    arg_constraints: ClassVar[dict[str, Any]] = {}  # type: ignore[misc]
-    loc: Tensor
-    precision: Tensor
-
-    def __init__(self, loc: Float[Tensor, " d"], covariance: Float[Tensor, "d d"]) -> None:
-        torch.nn.Module.__init__(self)
-        torch.distributions.Distribution.__init__(self, event_shape=loc.shape, validate_args=False)
-        self.register_buffer("loc", loc)
-        self.register_buffer("precision", covariance.inverse())
-
-    def log_prob(self, x: Float[Tensor, "... d"]) -> Float[Tensor, "..."]:
-        offset = x - self.loc
-        normaliser = (self.precision / (2 * math.pi)).logdet()
-        return (normaliser - (offset @ self.precision * offset).sum(-1)) / 2
 
 
 class Forgetting(gpytorch.Module):

@@ -12,7 +12,6 @@ from torchbandit.gp.modules import is_logarithm
 from torchbandit.gp.parameters import Vector
 from torchbandit.gp.posterior import ExactPosterior
 from torchbandit.gp.process import Prior
-from torchbandit.gp.transforms import QUIET
 from torchbandit.ops.profiles import correlation
 from torchbandit.ops.solve import solve_positive
 from torchbandit.tensors import kept, row_times
@@ -42,7 +41,7 @@ def plan_newton(prior: Prior) -> NewtonPlan | None:
     centre = torch.zeros_like(parameters.initial)
     precision = centre.diag()
     routing = centre.new_zeros(features + 2 + prior.forgets, len(centre))
-    handled = 0 if prior.trend is None else len(list(prior.modules.mean_module.named_priors()))
+    handled = 0 if prior.constant is None else len(list(prior.modules.mean_module.named_priors()))
     for module, name, rows in (
         (prior.base_kernel, "raw_lengthscale", range(features)),
         (prior.scale_kernel, "raw_outputscale", [features]),
@@ -68,17 +67,42 @@ def plan_newton(prior: Prior) -> NewtonPlan | None:
     return NewtonPlan(centre, precision, routing)
 
 
-def newton_step(posterior: ExactPosterior, plan: NewtonPlan, robust: bool = False) -> Vector:
-    """A damped step towards the mode. A `robust` one is slow to blame rare losses on their places.
+class Derivatives(NamedTuple):
+    """Of the negative log posterior density, by the parameter vector."""
 
-    With a = K⁻¹r, the loss has the gradient ½ tr((K⁻¹ - a aᵀ) ∂ᵢK). For its Hessian stands the
+    gradient: Vector
+    hessian: Float[Tensor, "B P P"]
+    # The mean square of the whitened residuals, which is about 1 where the model fits.
+    misfit: Float[Tensor, "B 1"]
+
+
+def newton_step(posterior: ExactPosterior, plan: NewtonPlan) -> Vector:
+    """A damped step towards the mode."""
+    return damped_step(posterior, derivatives(posterior, plan))
+
+
+def damped_step(posterior: ExactPosterior, derivatives: Derivatives) -> Vector:
+    gradient, hessian, misfit = derivatives
+    parameters = posterior.prior.parameters
+    hessian = hessian + (GRADIENT_DAMPING * gradient.abs() + DAMPING).diag_embed()
+    if parameters.bounds is not None:
+        movable = parameters.movable(posterior.hyper.vector, gradient)
+        hessian = hessian * movable.unsqueeze(1) * movable.unsqueeze(2) + (1 - movable).diag_embed()
+        gradient = gradient * movable
+    # After a great surprise the loss is exponential, and a plain step would only divide it by e.
+    step = (solve_positive(hessian, gradient) * misfit.log().clamp_min(1)).nan_to_num(0, 0, 0)
+    return step / (step.abs().amax(1, keepdim=True).clamp_min(LONGEST_STEP) / -LONGEST_STEP)
+
+
+def derivatives(posterior: ExactPosterior, plan: NewtonPlan) -> Derivatives:
+    """With a = K⁻¹r, the loss has the gradient ½ tr((K⁻¹ - a aᵀ) ∂ᵢK). For its Hessian stands the
     average information ½ (∂ᵢK a)ᵀ K⁻¹ (∂ⱼK a), which is positive and costs O(n²) a parameter.
     """
     prior, hyper, rows = posterior.prior, posterior.hyper, posterior.rows
     kernel, whitener, noise = hyper.kernel, posterior.factor.whitener, posterior.factor.noise
     assert isinstance(kernel, Stationary)
     a = posterior.solution.coefficients
-    column, counted = a.unsqueeze(2), posterior.factor.counted
+    column, counted = a.unsqueeze(2), rows.present
     excess = torch.bmm(whitener.mT, whitener).addcmul_(column, a.unsqueeze(1), value=-1)
     noise_excess = excess.diagonal(dim1=1, dim2=2) * noise * counted
 
@@ -87,7 +111,10 @@ def newton_step(posterior: ExactPosterior, plan: NewtonPlan, robust: bool = Fals
         return 1 - getattr(module, f"{name}_constraint").lower_bound / value
 
     noise_share = share(prior.modules.likelihood.noise_covar, "raw_noise", hyper.noise)
-    learned = noise_share * ~rows.known if rows.any_known else noise_share
+    scaling = posterior.solution.targets.scaling
+    learned = noise_share * prior.likelihood.shared_part(hyper.noise, rows, scaling)
+    if (wild := posterior.solution.targets.wild) is not None:
+        learned = learned * ~wild
     z = posterior.solution.whitened
     count, misfit = counted.sum(1, True), (z * z).sum(1, True)
     gradients = [count - misfit - noise_excess.sum(1, True), (noise_excess * learned).sum(1, True)]
@@ -118,42 +145,33 @@ def newton_step(posterior: ExactPosterior, plan: NewtonPlan, robust: bool = Fals
     excess *= slope
     spread = (squares * excess.sum(1, keepdim=True)).sub_(torch.bmm(p, excess).mul_(p))
     gradients.insert(0, spread.sum(2).mul_(2 * unit))
-    if robust:
-        trust = kept(_trust(z, misfit, count), (gradients[0] > 0) & (hyper.noise > QUIET), 1)
+
+    if scaling is not None and scaling.chance is not None:
+        trust = kept(_trust(z, misfit, count), (gradients[0] > 0) & scaling.chance, 1)
         gradients[0] *= trust
-        directions[0] *= trust.sqrt_().unsqueeze(2)
+        directions[0] *= trust.sqrt().unsqueeze(2)
 
     stacked = torch.cat(directions, 1)
     information, gradient = torch.bmm(stacked, stacked.mT), torch.cat(gradients, 1)
     if rows.any_merged:
-        repeats, within = rows.replicates
-        assert posterior.solution.targets.scaling is not None
-        within = within / (hyper.noise * posterior.solution.targets.scaling.scale.square())
+        _, by_noise, curvature = prior.likelihood.replicates(hyper.noise, rows, scaling)
         place = prior.features + 1
-        gradient[:, place, None] += (repeats - within) * noise_share
-        information[:, place, place, None] += torch.maximum(repeats, within) * noise_share
+        gradient[:, place, None] += by_noise * noise_share
+        information[:, place, place, None] += curvature * noise_share
 
     gradient = torch.addmm(
         (hyper.vector - plan.centre) @ plan.precision, gradient, plan.routing, alpha=0.5
     )
     hessian = torch.add(plan.precision, plan.routing.T @ information @ plan.routing, alpha=0.5)
-    hessian.diagonal(dim1=1, dim2=2).add_(gradient.abs(), alpha=GRADIENT_DAMPING).add_(DAMPING)
-    if prior.parameters.bounds is not None:
-        movable = prior.parameters.movable(hyper.vector, gradient)
-        hessian = hessian * movable.unsqueeze(1) * movable.unsqueeze(2) + (1 - movable).diag_embed()
-        gradient = gradient * movable
-    step = solve_positive(hessian, gradient)
-    # After a great surprise the loss is exponential, and a plain step would only divide it by e.
-    step.mul_((misfit / count).log_().clamp_min_(1)).nan_to_num_(0, 0, 0)
-    return step / step.abs().amax(1, keepdim=True).clamp_min_(LONGEST_STEP).div_(-LONGEST_STEP)
+    return Derivatives(gradient, hessian, misfit / count)
 
 
 def _trust(residuals: Float[Tensor, "B n"], misfit: Tensor, count: Tensor) -> Float[Tensor, "B 1"]:
-    """The share of the evidence for shorter lengthscales that counts, under noise.
+    """The share of the evidence for shorter lengthscales that counts, where losses come by chance.
 
     A short lengthscale can explain a chance loss as a narrow dip, which a policy then never plays
     again, so nothing corrects it. Evidence about a variance is overstated by about the residuals'
     kurtosis over the normal's. Only losses count here, since a lucky place does get played again.
     """
-    losses = torch.linalg.vector_norm(residuals.clamp_max(0).square_(), 2, 1, True)
-    return (misfit / losses).square_().div_(count).mul_(USUAL_KURTOSIS / 2).clamp_max_(1)
+    losses = residuals.clamp_max(0).square().square().sum(1, keepdim=True)
+    return (USUAL_KURTOSIS / 2 * misfit.square() / (count * losses)).clamp_max(1)

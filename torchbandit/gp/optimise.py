@@ -18,6 +18,7 @@ from torchbandit.gp.parameters import Parameters, Vector
 from torchbandit.gp.posterior import ExactPosterior
 from torchbandit.gp.process import Hyperparameters, Prior
 from torchbandit.gp.transforms import Targets
+from torchbandit.tensors import kept
 
 Loss = Float[Tensor, "B 1"]
 
@@ -26,8 +27,8 @@ class Optimum(NamedTuple):
     """Where a descent ended. Its `step` is zero unless it ran out of steps."""
 
     vector: Vector
-    loss: Loss
     step: Vector
+    loss: Loss | None = None
 
 
 class Effort(IntEnum):
@@ -44,33 +45,36 @@ HEAVY_NOISE = 0.5
 
 
 def log_marginal_likelihood(posterior: ExactPosterior) -> Float[Tensor, " B"]:
-    """Of the targets, given the hyperparameters and the trend. Merged replicates count in full."""
+    """Of the targets, given the hyperparameters and the mean. Merged replicates count in full."""
     rows, hyper, scaling = posterior.rows, posterior.hyper, posterior.solution.targets.scaling
-    counted = posterior.factor.counted
+    counted = rows.present
     pivots = posterior.factor.whitener.diagonal(dim1=1, dim2=2).where(counted, 1)
     # The factor marks a failed problem with NaN noise.
     each = posterior.solution.whitened.square() + 0 * posterior.factor.noise
     total = (each - 2 * pivots.log() + counted.double() * math.log(2 * math.pi)).sum(1)
     if rows.any_merged:
-        repeats, squares = rows.replicates
-        squares = squares if scaling is None else squares / scaling.scale.square()
-        within = repeats * (2 * math.pi * hyper.noise).log() + squares / hyper.noise
-        total = total + rows.weight.where(counted & ~rows.known, 1).log().sum(1) + within.squeeze(1)
+        total = total + posterior.prior.likelihood.replicates(hyper.noise, rows, scaling).loss[:, 0]
     return -total / 2
 
 
 def log_jacobian(targets: Targets, rows: Data) -> Float[Tensor, " B"]:
     """What turns a log density of targets into one of rewards."""
-    assert targets.scaling is not None
-    _, slope = targets.scaling.invert(targets.values, targets.lowest)
-    return -(slope.log() * rows.count * targets.counted).sum(1)
+    if (scaling := targets.scaling) is None:
+        return torch.zeros_like(rows.reward[:, 0])
+    return (kept(scaling.slope_at(rows.reward), rows.present, 1).log() * rows.count).sum(1)
 
 
-def _trend_penalty(posterior: ExactPosterior) -> Loss | float:
-    trend, prior = posterior.solution.mean.trend, posterior.prior.trend
-    if trend is None or prior is None:
-        return 0.0
-    return ((trend - prior.centre).square() * prior.precision).sum(1, True) / 2
+def loss_of(posterior: ExactPosterior, plan: NewtonPlan | None) -> Loss:
+    """The negative log posterior density of the hyperparameters, up to a constant."""
+    vector = posterior.hyper.vector
+    if plan is None:
+        penalty = -posterior.prior.parameters.log_prior(vector).unsqueeze(1)
+    else:
+        penalty = ((offset := vector - plan.centre) @ plan.precision * offset).sum(1, True) / 2
+    if (constant := posterior.prior.constant) is not None:
+        level = posterior.solution.mean.level
+        penalty = penalty + constant.precision * (level - constant.centre).square() / 2
+    return penalty - log_marginal_likelihood(posterior).unsqueeze(1)
 
 
 def optimise(
@@ -81,20 +85,15 @@ def optimise(
     active: Bool[Tensor, "B 1"],
     effort: Effort,
 ) -> Optimum:
-    """Iterate from `start` in the `active` problems. This waits for the device at each step.
-
-    The loss is that of the rewards themselves, so it compares fits under different warps.
-    """
-    objective = _Objective(prior, plan, start, rows, prior.targets(rows, start.warped))
-    assert objective.targets.scaling is not None
-    active = active & objective.targets.scaling.varied
+    """Iterate from `start` in the `active` problems. This waits for the device at each step."""
+    objective = _Objective(prior, plan, start, rows, prior.targets(rows, start.input_map))
+    active = active & objective.targets.varied
     evaluate, steps, tolerance = objective.newton, int(effort), 1e-2
     if plan is None:
         evaluate = partial(objective.quasi_newton, _QuasiNewton())
         steps, tolerance = 4 * effort + 1, 1e-3
     tolerance /= 10 if effort is Effort.EXHAUSTIVE else 1
-    found = _descend(evaluate, prior.parameters, start.vector, active, steps, tolerance)
-    return found._replace(loss=found.loss - log_jacobian(objective.targets, rows).unsqueeze(1))
+    return _descend(evaluate, prior.parameters, start.vector, active, steps, tolerance)
 
 
 def scout(
@@ -103,16 +102,18 @@ def scout(
     start: Hyperparameters,
     rows: Data,
     active: Bool[Tensor, "B 1"],
-) -> tuple[Vector, Loss]:
+) -> Vector:
     """The better of two short descents: from `start`, and from `noisy_start`."""
-    vector, loss, _ = optimise(prior, plan, start, rows, active, Effort.SCOUTING)
+    vector, _, loss = optimise(prior, plan, start, rows, active, Effort.SCOUTING)
     if (noisy := noisy_start(prior)) is None:
-        return vector, loss
-    other, other_loss, _ = optimise(
+        return vector
+    other, _, other_loss = optimise(
         prior, plan, replace(start, vector=noisy), rows, active, Effort.SCOUTING
     )
+    assert loss is not None
+    assert other_loss is not None
     better = active & (other_loss < loss) & (other != noisy).any(1, keepdim=True)
-    return other.where(better, vector), other_loss.where(better, loss)
+    return other.where(better, vector)
 
 
 def noisy_start(prior: Prior) -> Vector | None:
@@ -129,32 +130,6 @@ def noisy_start(prior: Prior) -> Vector | None:
     return vector
 
 
-def with_replicate_noise(prior: Prior, vector: Vector, rows: Data, scale: Tensor) -> Vector:
-    """Noise no lower than the scatter of replicates shows, where damped steps would take long."""
-    raw = prior.modules.likelihood.noise_covar.raw_noise
-    if not raw.requires_grad:
-        return vector
-    repeats, squares = rows.replicates
-    slot, vector = prior.parameters.slot(raw), vector.clone()
-    vector[:, slot] = vector[:, slot].maximum((squares / (repeats + 1) / 2 / scale**2).log())
-    return vector
-
-
-def second_opinion(posterior: ExactPosterior, plan: NewtonPlan | None, where: Tensor) -> Vector:
-    """The posterior's parameters or, `where` that is more probable, a step from `noisy_start`."""
-    prior, hyper = posterior.prior, posterior.hyper
-    if (noisy := noisy_start(prior)) is None:
-        return hyper.vector
-    objective = _Objective(prior, plan, hyper, posterior.rows, posterior.solution.targets)
-    if plan is not None:
-        noisy = prior.parameters.within_bounds(
-            noisy + newton_step(objective.condition(noisy), plan)
-        )
-    better = objective.loss(objective.condition(noisy)) < objective.loss(posterior)
-    assert objective.targets.scaling is not None
-    return noisy.where(better & where & objective.targets.scaling.varied, hyper.vector)
-
-
 class _Objective(NamedTuple):
     prior: Prior
     plan: NewtonPlan | None
@@ -166,24 +141,15 @@ class _Objective(NamedTuple):
         hyper = self.prior.moved(self.start, vector)
         return ExactPosterior.of(self.prior, hyper, self.rows, self.targets)
 
-    def loss(self, posterior: ExactPosterior) -> Loss:
-        """The negative log posterior, up to a constant."""
-        vector, plan = posterior.hyper.vector, self.plan
-        if plan is None:
-            penalty = -self.prior.parameters.log_prior(vector).unsqueeze(1)
-        else:
-            penalty = ((offset := vector - plan.centre) @ plan.precision * offset).sum(1, True) / 2
-        return penalty + _trend_penalty(posterior) - log_marginal_likelihood(posterior).unsqueeze(1)
-
     def newton(self, vector: Vector) -> tuple[Loss, Vector]:
         assert self.plan is not None
         posterior = self.condition(vector)
-        return self.loss(posterior), newton_step(posterior, self.plan)
+        return loss_of(posterior, self.plan), newton_step(posterior, self.plan)
 
     def quasi_newton(self, memory: "_QuasiNewton", vector: Vector) -> tuple[Loss, Vector]:
         with torch.enable_grad():
             free = vector.detach().requires_grad_()
-            loss = self.loss(self.condition(free))
+            loss = loss_of(self.condition(free), self.plan)
             (gradient,) = torch.autograd.grad(loss.sum(), free)
         gradient = gradient.nan_to_num_(0, 0, 0)
         movable = self.prior.parameters.movable(vector, gradient)
@@ -211,7 +177,7 @@ def _descend(
         active = active & ~(better & (loss - trial_loss < tolerance / 10))
         vector, loss = trial.where(better, vector), trial_loss.where(better, loss)
         step = trial_step.where(better, step / 3)
-    return Optimum(vector, loss, step * active)
+    return Optimum(vector, step * active, loss)
 
 
 class _QuasiNewton:

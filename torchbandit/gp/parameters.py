@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchbandit.gp import kernels
-from torchbandit.gp.modules import CorrelatedNormalPrior, Modules, constraint_of, is_logarithm
+from torchbandit.gp.modules import Modules, constraint_of, is_logarithm
 
 Vector = Float[Tensor, "B P"]
 
@@ -44,6 +44,16 @@ class Parameters:
             for path, ends in modules.bounds.items():
                 for bound, end in zip(self.bounds, ends, strict=True):
                     bound[self.slot(modules.get_parameter(path))] = end.flatten()
+
+    @cached_property
+    def positive(self) -> list[int]:
+        """The places of free parameters with a constraint, which scales have and weights lack."""
+        return [
+            place
+            for path, raw in self._named.items()
+            if raw.requires_grad and constraint_of(self.modules, path) is not None
+            for place in range(self.slot(raw).start, self.slot(raw).stop)
+        ]
 
     def movable(self, vector: Vector, gradient: Vector) -> Float[Tensor, "#B P"]:
         """1 where a parameter is free, and a bound does not stop it from going downhill."""
@@ -102,8 +112,6 @@ class Parameters:
         """The centre and precision matrix of the raw parameter's prior, if that is normal."""
         raw = getattr(module, name)
         prior: Any = getattr(module, f"{name}_prior", None)
-        if isinstance(prior, CorrelatedNormalPrior):
-            return prior.loc, prior.precision
         if type(prior) is NormalPrior and prior._transform is None:
             centre = prior.loc
         else:

@@ -6,21 +6,27 @@ from functools import cached_property, partial
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from torchbandit.data import Data
 from torchbandit.gp.draws import Path, arm_draw, joint_draw
-from torchbandit.gp.factor import Factor, decay, row_noise
+from torchbandit.gp.factor import Factor, covariance, decay
 from torchbandit.gp.kernels import Stationary
+from torchbandit.gp.likelihoods import with_least_noise
 from torchbandit.gp.process import Hyperparameters, Prior
+from torchbandit.gp.rewards import RewardMap
 from torchbandit.gp.scores import Bound, MomentScore
 from torchbandit.gp.solution import PriorMean, Solution, solve
-from torchbandit.gp.transforms import Targets, targets_of
+from torchbandit.gp.transforms import Targets
+from torchbandit.gp.wild import WILD_NOISE, wild_chance
+from torchbandit.growing import Growing
 from torchbandit.ops.chunks import CUDA_BYTES
 from torchbandit.ops.moments import LEAST_VARIANCE, Expansion, moments
-from torchbandit.protocols import MOST_JOINT_POINTS, Prediction
+from torchbandit.predictions import Prediction
+from torchbandit.protocols import MOST_JOINT_POINTS
 from torchbandit.score import Points, Score, Values
 from torchbandit.streams import Stream
-from torchbandit.tensors import kept, needs_gradient, row_times, take
+from torchbandit.tensors import kept, needs_gradient, repeat_problems, row_times, take
 
 # A fit has converged if its next step would change no logarithm by more than this.
 CONVERGED_STEP = 0.05
@@ -57,16 +63,49 @@ class ExactPosterior:
     ) -> "ExactPosterior":
         """Condition from scratch. Gradients reach the rows and the hyperparameters.
 
-        The scaling and the trend come from the `settled` rows, by default all.
+        The scaling and a constant mean come from the `settled` rows, by default all.
         """
-        if not prior.learns:
-            targets = targets_of(rows, None)
-        elif settled is not None:
-            targets = targets_of(rows, prior.targets(rows.keeping(settled), hyper.warped).scaling)
-        targets = targets or prior.targets(rows, hyper.warped)
-        factor = Factor.of(hyper, rows, row_noise(hyper, rows, targets.counted, targets.scaling))
+        if settled is not None:
+            targets = prior.targets(rows.keeping(settled), hyper.input_map).of(rows)
+        targets = targets or prior.targets(rows, hyper.input_map)
+        noise = prior.likelihood.row_noise(hyper.noise, rows, targets.scaling)
+        noise = noise if targets.wild is None else noise + WILD_NOISE * targets.wild
+        factor = Factor.of(hyper, rows, noise)
         solution = solve(prior, hyper, rows, factor, targets, settled=settled)
         return ExactPosterior(prior, hyper, rows, factor, solution)
+
+    def under(self, vectors: Float[Tensor, "B K P"]) -> "ExactPosterior":
+        """With each problem K times in a row, under other hyperparameters."""
+        count = vectors.shape[1]
+        hyper, targets = self._mapped(partial(repeat_problems, times=count), vectors.flatten(0, 1))
+        return ExactPosterior.of(
+            self.prior, hyper, self.rows.mapped(partial(repeat_problems, times=count)), targets
+        )
+
+    def of_problem(self, problem: int) -> "ExactPosterior":
+        """A batch of that one problem."""
+
+        def own(values: Tensor) -> Tensor:
+            return values[problem : problem + 1]
+
+        hyper, targets = self._mapped(own, own(self.hyper.vector))
+        rows = self.rows.mapped(own)
+        factor = Factor(own(self.factor.noise), Growing(own(self.factor.whitener)))
+        mean = PriorMean(self.prior, hyper, own(self.solution.mean.level))
+        return ExactPosterior(
+            self.prior, hyper, rows, factor, solve(self.prior, hyper, rows, factor, targets, mean)
+        )
+
+    def _mapped(
+        self, function: Callable[[Tensor], Tensor], vector: Float[Tensor, "b P"]
+    ) -> tuple[Hyperparameters, Targets]:
+        """With `function` applied to whatever has a row for each problem."""
+        hyper, problems = self.hyper, len(self.rows.table)
+        parts = hyper.input_map, hyper.step, self.solution.targets
+        input_map, step, targets = tree_map_only(
+            Tensor, lambda own: function(own.expand(problems, *own.shape[1:])), parts
+        )
+        return self.prior.bind(vector, input_map, step), targets
 
     def tracking_arms(self) -> "ExactPosterior":
         """The same, ready to follow every arm at O(n M) a round."""
@@ -76,23 +115,31 @@ class ExactPosterior:
         return ExactPosterior(self.prior, self.hyper, self.rows, factor, self.solution)
 
     def extended(self, new: Data) -> "ExactPosterior":
-        """After more observations, in O(n²) each, with the same model, scaling and trend."""
+        """After more observations, in O(n²) each, with the same model, scaling and mean."""
         rows = self.rows.appended(new)
-        targets = targets_of(rows, self.solution.targets.scaling)
-        return self.solved(rows, self.grown(rows, targets.counted), targets, self.solution.mean)
+        return self.solved(
+            rows, self.grown(rows), self.solution.targets.of(rows), self.solution.mean
+        )
 
-    def fantasize(self, pending: Data) -> "ExactPosterior":
+    def fantasize(self, pending: Data, noiseless: bool = False) -> "ExactPosterior":
         """With the variance that one pending action will leave, and the same mean (GP-BUCB)."""
+        if noiseless:
+            pending = pending.with_noise(0.0)
+        elif not self.prior.likelihood.is_additive:
+            mean = self.prior.sign * self.at_rows(pending).mean
+            pending = pending.standing_in(
+                mean, pending.count * self.prior.likelihood.variance(mean)
+            )
         rows = self.rows.appended(self.prior.with_stated_noise(pending))
-        factor = self.grown(rows, rows.present)
+        factor = self.grown(rows)
         return ExactPosterior(self.prior, self.hyper, rows, factor, self.solution.padded())
 
-    def grown(self, rows: Data, counted: Bool[Tensor, "B n"]) -> Factor:
+    def grown(self, rows: Data) -> Factor:
         """The factor of `rows`, which start with this posterior's own."""
         factor, scaling = self.factor, self.solution.targets.scaling
         for n in range(self.rows.n + 1, rows.n + 1):
             row, so_far = rows[n - 1 : n], rows if n == rows.n else rows[:n]
-            noise = row_noise(self.hyper, row, counted[:, n - 1 : n], scaling)
+            noise = self.prior.likelihood.row_noise(self.hyper.noise, row, scaling)
             factor = factor.extended(self.hyper, so_far, row, noise, self.prior.arms)
         return factor
 
@@ -122,6 +169,45 @@ class ExactPosterior:
         """The mean and std, outside autograd. Float32 points may get float32 accuracy."""
         return self.expanded(x, self.expansion, 0.0, False) if self.is_fused else self(x.double())
 
+    def with_uncertain_mean(self, x: Points) -> Prediction:
+        """With a constant mean integrated out, as in ordinary kriging."""
+        inputs = self.inputs(x)
+        mean, whitened = self._conditioned(inputs)
+        std = _deviation(self.hyper.kernel.diagonal(inputs), whitened.square().sum(-1))
+        if (constant := self.prior.constant) is None:
+            return Prediction(mean, std)
+        ones = self.factor.whitener.sum(2)
+        precision = (constant.precision + ones.square().sum(1, keepdim=True)).clamp_min(1e-2)
+        return Prediction(
+            mean, (std.square() + (1 - row_times(ones, whitened.mT)).square() / precision).sqrt()
+        )
+
+    def near_wild(self, x: Points) -> tuple[Values, Values] | None:
+        if (wild := self.solution.targets.wild) is None:
+            return None
+        rows, input_map = self.rows[: wild.shape[1]], self.hyper.input_map
+        chance, nearest = wild_chance(
+            input_map(self.inputs(x)), input_map(rows.inputs), wild, rows.present
+        )
+        return chance, rows.reward.gather(1, nearest) * self.sign
+
+    def at_rows(self, rows: Data) -> Prediction:
+        """At actions with contexts and times of their own."""
+        cross = covariance(self.hyper, rows, self.rows)
+        mean = row_times(self.solution.coefficients, cross.mT) + self.solution.mean(rows.inputs)
+        explained = torch.bmm(cross, self.factor.whitener.mT).square().sum(-1)
+        return Prediction(mean, _deviation(self.hyper.kernel.diagonal(rows.inputs), explained))
+
+    def left_out(self) -> Prediction:
+        """At each row, given all the others."""
+        noise, precision = self.factor.noise, self.factor.whitener.square().sum(1)
+        mean = self.solution.targets.values - self.solution.coefficients / precision
+        least = 1e-12 * self.hyper.kernel.diagonal(self.rows.inputs)
+        variance = (1 / precision - noise).maximum(least)
+        return Prediction(
+            kept(mean, self.rows.present, 0), kept(variance, self.rows.present, 1).sqrt()
+        )
+
     def joint(self, x: Points) -> tuple[Values, Float[Tensor, "B m m"]]:
         """The mean and the covariance matrix."""
         mean, part = self.joint_in_parts(x)
@@ -150,8 +236,8 @@ class ExactPosterior:
     def sample_arms(self, stream: Stream, draws: int = 1) -> Float[Tensor, "B draws M"]:
         return arm_draw(self, stream, draws)
 
-    def sample_path(self, stream: Stream) -> Score:
-        return Path(self, stream)
+    def sample_path(self, stream: Stream, spread: float = 1.0) -> Score:
+        return Path(self, stream, spread)
 
     @property
     def can_sample_arms(self) -> bool:
@@ -166,15 +252,26 @@ class ExactPosterior:
         return self.prior.learns
 
     @property
+    def models_counts(self) -> bool:
+        return not self.prior.likelihood.is_additive
+
+    @property
+    def sign(self) -> int:
+        return self.prior.sign
+
+    @property
     def arms(self) -> Float[Tensor, "B M d"] | None:
         return self.prior.arms
 
     @property
     def noise(self) -> Float[Tensor, "B 1"]:
-        if self.prior.model.noise is None or not self.learns:
+        if not self.prior.likelihood.is_additive:
+            return 1 / self.prior.likelihood.variance(self.prior.sign * self.incumbent)
+        if not self.prior.scales or (scaling := self.solution.targets.scaling) is None:
             return self.hyper.noise
-        assert self.solution.targets.scaling is not None
-        return self.hyper.noise / self.solution.targets.scaling.scale.square()
+        if self.prior.model.noise is None:
+            return with_least_noise(self.hyper.noise, scaling)
+        return self.hyper.noise / scaling.scale.square()
 
     @property
     def information_gain(self) -> Float[Tensor, " B"]:
@@ -186,29 +283,41 @@ class ExactPosterior:
         values = self.prior.parameters.values(self.vector.detach())
         if not self.learns:
             return values
-        assert self.solution.targets.scaling is not None
         converged = self.hyper.step.abs().amax(1) < CONVERGED_STEP
-        converged &= self.solution.targets.scaling.varied[:, 0]
+        converged &= self.solution.targets.varied[:, 0]
         return values | {"noise": self.noise[:, 0].detach(), "converged": converged}
 
     @property
     def vector(self) -> Float[Tensor, "B P"]:
         """Every raw parameter, with the mean's as this posterior solved for them."""
         vector = self.hyper.vector.clone()
-        if self.prior.trend is not None and (trend := self.solution.mean.trend) is not None:
-            for raw, value in zip(
-                self.prior.modules.mean_module.parameters(), trend.T, strict=False
-            ):
-                vector[:, self.prior.parameters.slot(raw)] = value.unsqueeze(1)
+        if self.prior.constant is not None:
+            slot = self.prior.parameters.slot(self.prior.modules.mean_module.raw_constant)
+            vector[:, slot] = self.solution.mean.level
         return vector
 
     def in_reward_units(self, prediction: Prediction) -> Prediction:
-        """Under a warp, the mean is carried back through it, and the std by its slope there."""
-        mean, std = prediction
-        if (scaling := self.solution.targets.scaling if self.prior.learns else None) is not None:
-            mean, slope = scaling.invert(mean, self.solution.targets.lowest)
-            std = std * slope
-        return Prediction(mean * self.prior.sign, std)
+        return self.rewards.moments(prediction)
+
+    def reward_at(self, values: Values) -> Values:
+        return self.rewards(values)
+
+    @cached_property
+    def rewards(self) -> RewardMap:
+        prior = self.prior
+        scaling = self.solution.targets.scaling if prior.scales else None
+        noise, rows = self.noise, self.rows
+        if rows.any_known:
+            # Readings that state their own noise tell nothing of the shared one.
+            present = rows.present.sum(1, keepdim=True).clamp_min(1)
+            noise = noise * (rows.present & ~rows.known).sum(1, keepdim=True) / present
+        return RewardMap(prior.likelihood, scaling, noise, prior.sign)
+
+    @property
+    def reward_scale(self) -> Float[Tensor, "B 1"] | float:
+        return (
+            1.0 if self.prior.scales else self.hyper.kernel.diagonal(self.rows.inputs[:, :1]).sqrt()
+        )
 
     @property
     def tracks_arms(self) -> bool:
@@ -250,7 +359,7 @@ class ExactPosterior:
             mean = torch.addcmul(targets.values, noise, weights, value=-1)
         else:
             mean = self.mean(self.rows.x[:, :told])
-        return kept(mean, targets.counted, -torch.inf)
+        return kept(mean, self.rows.present[:, :told], -torch.inf)
 
     def mean(self, x: Points) -> Values:
         """Without the O(n²) a point that the std takes."""
@@ -271,14 +380,6 @@ class ExactPosterior:
     def leader(self) -> Float[Tensor, "B 1 d"]:
         """The observed action with the highest posterior mean."""
         return take(self.rows.x, self._observed_means.argmax(1, keepdim=True))
-
-    def stall(self, count: int, tolerance: float) -> Float[Tensor, "B 1"]:
-        means, scaling = self._observed_means, self.solution.targets.scaling
-        if means.shape[1] < count or scaling is None:
-            return torch.zeros_like(self.hyper.noise)
-        top = means.topk(count, 1).values
-        deviation = self.hyper.kernel.diagonal(self.rows.inputs[:, :1]).sqrt()
-        return scaling.evenness * (torch.add(top[:, -1:], deviation, alpha=tolerance) > top[:, :1])
 
     @property
     def step_scale(self) -> Float[Tensor, "B 1 d"]:
@@ -313,7 +414,7 @@ class ExactPosterior:
             kernel.offset,
             kernel.scale,
             kernel.stretched(self.rows.inputs),
-            *self.solution.mean.quadratic,
+            self.solution.mean.level,
             self.weighted(self.solution.coefficients),
             kernel.outputscale,
             whitener * self.memory if self.prior.forgets else whitener,
@@ -353,6 +454,9 @@ class ExactPosterior:
     def _by_autograd(self, x: Points) -> Prediction:
         inputs = self.inputs(x)
         mean, whitened = self._conditioned(inputs)
-        prior_variance = self.hyper.kernel.diagonal(inputs)
-        variance = prior_variance - whitened.square().sum(-1)
-        return Prediction(mean, variance.maximum(LEAST_VARIANCE * prior_variance + 1e-300).sqrt())
+        explained = whitened.square().sum(-1)
+        return Prediction(mean, _deviation(self.hyper.kernel.diagonal(inputs), explained))
+
+
+def _deviation(prior_variance: Values, explained: Values) -> Values:
+    return (prior_variance - explained).maximum(LEAST_VARIANCE * prior_variance + 1e-300).sqrt()

@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from gpytorch import Module
@@ -15,19 +15,17 @@ from gpytorch.means import ConstantMean, ZeroMean
 from gpytorch.priors import LogNormalPrior, NormalPrior
 from torch import Tensor
 
+from torchbandit.designs import Central, Design, Sobol
 from torchbandit.gp.constraints import reparametrise, set_logarithm
 from torchbandit.gp.modules import (
     ArmCovariance,
-    CorrelatedNormalPrior,
     Forgetting,
     GroupedMatern,
     Modules,
-    QuadraticMean,
     is_logarithm,
 )
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Domain
-from torchbandit.spaces.box import Box
 from torchbandit.tensors import DOUBLE
 
 if TYPE_CHECKING:
@@ -35,16 +33,13 @@ if TYPE_CHECKING:
 
 # Normal priors, as (centre, spread), on the unit cube and standardised rewards.
 LOG_OUTPUTSCALE = (0.8, 1.2)
-LOG_NOISE = (-5.5, 3.0)
+LOG_NOISE = (-2.0, 3.0)
 CONSTANT = (0.0, 2.0)
-# A quadratic mean that is free to steepen keeps a run from summits near the edges.
-CURVATURE = (0.35, 0.2)
-# Whoever lists arms has left the hopeless ones out, so their edges are not presumed worse.
-ARMS_CURVATURE = (0.0, 0.1)
+# The same two for log odds and log rates, which have no scale to take from the data.
+LINKED = (0.0, 1.0), (0.0, 4.0)
 LEAST_NOISE = 1e-10
-# The sides of a Box are often alike, so their log lengthscales have a shared part and an own part.
-# That lowered simple regret by a third in 20 dimensions. Other spaces have own parts only.
-SHARED_SPREAD, OWN_SPREAD, LONE_SPREAD = 0.7, 0.55, 1.0
+# In six dimensions, and the spread of its logarithm.
+LENGTHSCALE, LENGTHSCALE_SPREAD = 0.35, 0.8
 # A learned rate never falls below this, which bounds how many observations are kept.
 LEAST_FORGETTING = 1e-3
 # Changing one category leaves a correlation of 0.8, so main effects outweigh interactions. The
@@ -57,14 +52,12 @@ class Priors:
     """The default kernel and mean, and a normal prior on the logarithm of every free scale.
 
     Args:
-        shared_lengthscale: Whether the sides of a `Box` are expected to have like lengthscales.
         log_features: Whether features of arms that are spaced by ratios are seen on a log scale.
-        quadratic_mean: Whether the default mean falls towards the edges, or is a constant.
     """
 
-    shared_lengthscale: bool = True
     log_features: bool = True
-    quadratic_mean: bool = True
+    # The first points, where the user names none.
+    design: ClassVar[Design] = Central()
 
     def modules(self, model: "GP", space: Domain, contexts: int) -> Modules:
         """A private float64 copy on the CPU, with positive parameters stored as logarithms."""
@@ -74,16 +67,14 @@ class Priors:
                 raise ValueError("these arms have a covariance matrix, so the GP takes no kernel")
             if kernel is None:
                 kernel = self._kernel(space, contexts, model.learn)
-            if mean is None and not model.learn:
-                mean = ZeroMean()
-            elif mean is None:
-                mean = _quadratic_mean(space, contexts) if self.quadratic_mean else ConstantMean()
+            if mean is None:
+                mean = ConstantMean() if model.learn else ZeroMean()
             modules = Modules(mean, kernel, Forgetting() if model.forgetting else None)
             modules.to("cpu", DOUBLE)
             if not model.learn:
                 modules.requires_grad_(False)
             noise = modules.likelihood.noise_covar
-            if model.learn and model.noise is None:
+            if model.learn and model.noise is None and model.likelihood_part.is_additive:
                 self._learn_noise(noise)
             else:
                 set_logarithm(
@@ -94,40 +85,34 @@ class Priors:
                 _set_forgetting(modules.forgetting, model.forgetting)
             reparametrise(modules)
             if model.learn:
-                self._add_priors(modules, space, contexts)
+                self._add_priors(modules, space, contexts, model.likelihood_part.is_additive)
             return modules
 
     def _kernel(self, space: Domain, contexts: int, learn: bool) -> Kernel:
         if isinstance(space, Arms) and not space.has_features:
             return _kernel_without_features(space, contexts, learn)
-        return _matern(space, contexts, learn, self.shared_lengthscale and isinstance(space, Box))
+        return _matern(space, contexts, learn)
 
     def _learn_noise(self, noise: Module) -> None:
         set_logarithm(noise, "raw_noise", math.exp(LOG_NOISE[0]), floor=LEAST_NOISE)
         _add_prior(noise, "raw_noise", *LOG_NOISE)
 
-    def _add_priors(self, modules: Modules, space: Domain, contexts: int) -> None:
+    def _add_priors(self, modules: Modules, space: Domain, contexts: int, scaled: bool) -> None:
         """A handful of points cannot fix a scale that has no prior and no bounds."""
         bounded = {id(modules.get_parameter(path)) for path in modules.bounds}
-        lengthscale = math.log(_lengthscale(space, contexts)), LONE_SPREAD
-        curvature = ARMS_CURVATURE if isinstance(space, Arms) else CURVATURE
-        for module in list(modules.modules()):
-            for name, normal, applies in (
-                (
-                    "raw_lengthscale",
-                    lengthscale,
-                    isinstance(module, Kernel) and module.has_lengthscale,
-                ),
-                ("raw_outputscale", LOG_OUTPUTSCALE, isinstance(module, ScaleKernel)),
-                (
-                    "raw_constant",
-                    CONSTANT,
-                    module is modules.mean_module and isinstance(module, ConstantMean),
-                ),
-                ("curvature", curvature, isinstance(module, QuadraticMean)),
-            ):
-                if applies and id(getattr(module, name)) not in bounded:
-                    _add_prior(module, name, *normal)
+        lengthscale = math.log(_lengthscale(space, contexts)), LENGTHSCALE_SPREAD
+        outputscale, constant = (LOG_OUTPUTSCALE, CONSTANT) if scaled else LINKED
+        wanted = [(modules.mean_module, "raw_constant", constant)] * isinstance(
+            modules.mean_module, ConstantMean
+        )
+        for module in modules.modules():
+            if isinstance(module, Kernel) and module.has_lengthscale:
+                wanted.append((module, "raw_lengthscale", lengthscale))
+            if isinstance(module, ScaleKernel):
+                wanted.append((module, "raw_outputscale", outputscale))
+        for module, name, normal in wanted:
+            if id(getattr(module, name)) not in bounded:
+                _add_prior(module, name, *normal)
 
 
 @dataclass(frozen=True)
@@ -138,9 +123,8 @@ class BoTorchPriors(Priors):
     prior LogNormal(√2 + ½ log d, √3). The noise variance is at least 1e-4, with LogNormal(-4, 1).
     """
 
-    shared_lengthscale: bool = False
     log_features: bool = False
-    quadratic_mean: bool = False
+    design = Sobol()
 
     def _kernel(self, space: Domain, contexts: int, learn: bool) -> Kernel:
         if isinstance(space, Arms) and not space.has_features:
@@ -154,7 +138,7 @@ class BoTorchPriors(Priors):
     def _learn_noise(self, noise: Module) -> None:
         _set_log_normal(noise, "noise", -4.0, 1.0, least=1e-4)
 
-    def _add_priors(self, modules: Modules, space: Domain, contexts: int) -> None:
+    def _add_priors(self, modules: Modules, space: Domain, contexts: int, scaled: bool) -> None:
         pass
 
 
@@ -171,16 +155,10 @@ def _set_log_normal(module: Module, name: str, centre: float, spread: float, lea
 
 def _lengthscale(space: Domain, contexts: int) -> float:
     """Distances grow as √d, and a shorter lengthscale would leave all points unrelated."""
-    return 0.35 * math.sqrt((max(space.encoding.groups) + 1 + contexts) / 6)
+    return LENGTHSCALE * math.sqrt((max(space.encoding.groups) + 1 + contexts) / 6)
 
 
-def _quadratic_mean(space: Domain, contexts: int) -> QuadraticMean:
-    has_features = not isinstance(space, Arms) or space.has_features
-    ordered = space.encoding.upper * _numbers(space.encoding.categorical).logical_not()
-    return QuadraticMean(torch.nn.functional.pad(ordered * has_features, (0, contexts)))
-
-
-def _matern(space: Domain, contexts: int, learn: bool, shared: bool) -> Kernel:
+def _matern(space: Domain, contexts: int, learn: bool) -> Kernel:
     lengthscale = _lengthscale(space, contexts)
     encoding = space.encoding
     first = max(encoding.groups) + 1
@@ -190,23 +168,14 @@ def _matern(space: Domain, contexts: int, learn: bool, shared: bool) -> Kernel:
     else:
         base = GroupedMatern(groups)
     start = torch.full((first + contexts,), lengthscale, dtype=DOUBLE)
-    spread = torch.full_like(start, LONE_SPREAD)
+    spread = torch.full_like(start, LENGTHSCALE_SPREAD)
     for feature, group in enumerate(encoding.groups):
         if encoding.categorical[feature]:
             start[group], spread[group] = CATEGORY_LENGTHSCALE, CATEGORY_SPREAD
         elif not learn:
             start[group] = lengthscale * encoding.width[feature]
     set_logarithm(base, "raw_lengthscale", start)
-    if learn and shared:
-        covariance = spread.square().diag()
-        covariance[:first, :first] = SHARED_SPREAD**2 + OWN_SPREAD**2 * torch.eye(
-            first, dtype=DOUBLE
-        )
-        prior = CorrelatedNormalPrior(start.log(), covariance)
-        base.register_prior(
-            "raw_lengthscale_prior", prior, partial(_parameter, name="raw_lengthscale")
-        )
-    elif learn:
+    if learn:
         _add_prior(base, "raw_lengthscale", start.log(), spread)
     return _scaled(base)
 

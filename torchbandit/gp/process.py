@@ -14,9 +14,9 @@ from torch import Tensor
 from torchbandit.data import Data
 from torchbandit.gp import kernels
 from torchbandit.gp.kernels import BoundKernel, InputMap, ModuleKernel, Stationary
-from torchbandit.gp.modules import GroupedMatern, QuadraticMean
+from torchbandit.gp.modules import GroupedMatern
 from torchbandit.gp.parameters import Parameters, Vector
-from torchbandit.gp.transforms import Targets
+from torchbandit.gp.transforms import Targets, winsorized
 from torchbandit.ops.first_order import GENERIC, first_order
 from torchbandit.ops.profiles import Profile
 from torchbandit.score import Points, Values
@@ -26,7 +26,7 @@ from torchbandit.tensors import constant
 if TYPE_CHECKING:
     from torchbandit.gp.model import GP
 
-# The precision that stands for no prior on the mean's constant. It keeps the system solvable.
+# The precision that stands for no prior on the mean's constant.
 FLAT = 1e-12
 
 
@@ -36,7 +36,6 @@ class Hyperparameters:
 
     vector: Vector
     input_map: InputMap
-    warped: Bool[Tensor, "B 1"]
     kernel: BoundKernel
     noise: Float[Tensor, "B 1"]
     # λ in the factor exp(-λ |t - t'|), for a model that forgets.
@@ -45,13 +44,9 @@ class Hyperparameters:
     step: Vector
 
 
-class Trend(NamedTuple):
-    """Normal priors on the mean's constant and curvature, which a posterior solves for."""
-
-    centre: Float[Tensor, " 2"]
-    precision: Float[Tensor, " 2"]
-    # The prior's part of the normal equations: their matrix, then their right-hand side.
-    system: Float[Tensor, "2 3"]
+class Normal(NamedTuple):
+    centre: float
+    precision: float
 
 
 class Prior:
@@ -70,7 +65,10 @@ class Prior:
             # Until the first context comes, a kernel's spare lengthscales tell of one.
             contexts = max(_stated_inputs(model.kernel) - space.encoding.features, 0)
         self.model, self.space, self.problems, self.device = model, space, problems, device
-        self.learns = model.learn
+        self.learns, self.likelihood = model.learn, model.likelihood_part
+        self.scales = self.learns and self.likelihood.is_additive
+        # Whether old rows are gone over again from time to time.
+        self.refits = self.learns or not self.likelihood.is_exact
         self.sign, self.contexts = sign, contexts
         self.features = space.encoding.features + contexts
         self.parameters = Parameters(
@@ -87,9 +85,8 @@ class Prior:
         if self.profile is not None and expected not in (None, self.features):
             raise ValueError(f"the kernel has {expected} lengthscales for {self.features} features")
         mean = self.modules.mean_module
-        self.quadratic = mean if isinstance(mean, QuadraticMean) else None
-        self.trend = self._trend()
-        self.has_mean_module = self.trend is None and type(mean) is not ZeroMean
+        self.constant = self._constant()
+        self.has_mean_module = self.constant is None and type(mean) is not ZeroMean
         # The very tensor that scores are called on, so that a posterior can recognise it.
         self.arms = None if space.grid is None else space.grid.to(device).expand(problems, -1, -1)
         # With a context, the arms are different points in every round.
@@ -104,14 +101,11 @@ class Prior:
 
     def initial(self) -> Hyperparameters:
         vector = self.parameters.initial.expand(self.problems, -1)
-        warped = torch.full_like(vector[:, :1], self.model.warps, dtype=torch.bool)
         return self.bind(
-            vector, self._input_map(), warped, constant(torch.inf, self.device).expand_as(vector)
+            vector, self._input_map(), constant(torch.inf, self.device).expand_as(vector)
         )
 
-    def bind(
-        self, vector: Vector, input_map: InputMap, warped: Tensor, step: Vector
-    ) -> Hyperparameters:
+    def bind(self, vector: Vector, input_map: InputMap, step: Vector) -> Hyperparameters:
         value = partial(self.parameters.value, vector)
         kernel: BoundKernel
         if self.profile is None:
@@ -131,20 +125,26 @@ class Prior:
         rate = (
             None if self.modules.forgetting is None else value(self.modules.forgetting, "raw_rate")
         )
-        return Hyperparameters(vector, input_map, warped, kernel, noise, rate, step)
+        return Hyperparameters(vector, input_map, kernel, noise, rate, step)
 
     def moved(self, hyper: Hyperparameters, vector: Vector) -> Hyperparameters:
-        return self.bind(vector, hyper.input_map, hyper.warped, hyper.step)
+        return self.bind(vector, hyper.input_map, hyper.step)
 
-    def targets(self, rows: Data, warped: Bool[Tensor, "B 1"]) -> Targets:
-        """The rewards as a model that learns sees them."""
-        return self.model.transform(rows, warped)
+    def targets(self, rows: Data, input_map: InputMap) -> Targets:
+        """The rewards as the modules see them."""
+        if not self.scales:
+            return Targets(rows.reward, None, self.everyone)
+        if not self.likelihood.is_exact:
+            # Heavy-tailed noise discounts wild readings, so they must not set the scale either.
+            return self.model.transform(winsorized(rows), None).of(rows)
+        inputs = input_map(rows.inputs) if self.contexts else rows.inputs
+        return self.model.transform(rows, inputs if self.model.warps else None)
 
     def with_stated_noise(self, rows: Data) -> Data:
         """A model that learns rescales its rewards, so its known noise goes with each of them."""
         return (
             rows.with_noise(self.model.noise)
-            if self.learns and self.model.noise is not None
+            if self.scales and self.model.noise is not None
             else rows
         )
 
@@ -160,7 +160,6 @@ class Prior:
         return self.bind(
             hyper.vector[:1],
             InputMap(*(part[:1] for part in hyper.input_map)),
-            hyper.warped,
             hyper.step[:1],
         )
 
@@ -186,25 +185,16 @@ class Prior:
             width[..., : encoding.features] = encoding.width
         return InputMap(origin, width, origin.new_full((self.problems, 1, self.features), 0.5))
 
-    def _trend(self) -> Trend | None:
+    def _constant(self) -> Normal | None:
+        """The prior of a free constant mean, which each posterior then solves for exactly."""
         mean = self.modules.mean_module
-        if type(mean) not in (ConstantMean, QuadraticMean) or not self.learns:
+        if type(mean) is not ConstantMean or not mean.raw_constant.requires_grad:
             return None
-        names = ["raw_constant", "curvature"] if self.quadratic else ["raw_constant"]
-        priors = [self.parameters.normal_prior(mean, name) for name in names]
-        centre = self.parameters.initial.new_zeros(2)
-        precision = torch.ones_like(centre)
-        for place, prior in enumerate(priors):
-            if prior is not None:
-                centre[place], precision[place] = prior[0][0], prior[1][0, 0]
-            elif mean._priors or mean._constraints or not mean.raw_constant.requires_grad:
-                return None
-            else:
-                precision[place] = FLAT
-        for name in names:
-            self.parameters.free[self.parameters.slot(getattr(mean, name))] = 0
-        system = torch.cat([precision.diag(), (precision * centre).unsqueeze(1)], 1)
-        return Trend(centre, precision, system)
+        normal = self.parameters.normal_prior(mean, "raw_constant")
+        if normal is None and (mean._priors or mean._constraints):
+            return None
+        self.parameters.free[self.parameters.slot(mean.raw_constant)] = 0
+        return Normal(0.0, FLAT) if normal is None else Normal(*map(float, normal))
 
 
 def _stated_inputs(module: torch.nn.Module | None) -> int:

@@ -15,8 +15,10 @@ from torchbandit.gp.kernels import InputMap
 from torchbandit.gp.low_rank import Basis, LowRankPosterior, find_basis
 from torchbandit.gp.newton import NewtonPlan, plan_newton
 from torchbandit.gp.posterior import ExactPosterior
+from torchbandit.gp.predictor import MOST_AVERAGED, Predictor
 from torchbandit.gp.process import Hyperparameters, Prior
 from torchbandit.gp.transforms import Targets
+from torchbandit.predictions import Prediction
 from torchbandit.protocols import Named
 from torchbandit.spaces.base import Actions
 
@@ -26,6 +28,10 @@ MOST_ROWS = 20_000
 MOST_APPENDED = 8
 # Continuous actions rarely repeat, so looking for replicates pays only on long horizons.
 FIRST_MERGE = 128
+# In standard deviations of a reading.
+SURPRISE = 3.5
+# Passes over the stand-ins of a likelihood, before and after each fit to much new data.
+SWEEPS, FITS = 5, 3
 # An observation leaves when forgetting has cut its share of the present variance to this.
 NEGLIGIBLE = 0.01
 # A learned rate of forgetting is unknown beforehand. This one is slow, and so keeps many rows.
@@ -62,19 +68,35 @@ class GPState(NamedTuple):
         return self.prior.contexts
 
     def update(self, new: Data, told: Numbers, succeeded: Numbers) -> "GPState":
-        if not self.prior.learns:
+        if not self.prior.refits:
             return self._fixed(new)
         new, counts = self.prior.with_stated_noise(new), self.counts.after(told, succeeded)
+        if not self.prior.likelihood.is_exact:
+            new = _refined(self.posterior, new.totalled(), self.posterior.at_rows(new))
         due = self.prior.model.fit.due(counts)
         appendable = self.factored > 0 and new.n <= MOST_APPENDED
         if appendable and not due.any():
             return GPState(self.posterior.extended(new), counts, *self[2:])
         return self._refitted(new, counts, due, appendable)
 
+    def predictor(self) -> Predictor:
+        prior, counts, state = self.prior, self.counts, self
+        small = counts.distinct <= MOST_AVERAGED
+        if (stale := small & (counts.fresh > 0)).any():
+            # Until the next refit, a great surprise is cut short, and has not widened the
+            # intervals.
+            residuals = self.posterior.solution.whitened[:, self.factored :].abs()
+            surprised = (residuals > SURPRISE).any(1).numpy(force=True)
+            if (due := stale & surprised).any():
+                state = self._refitted(self.posterior.rows[:0], counts, due, True)
+        averages = prior.learns and prior.model.average and small.any()
+        return Predictor(state.posterior, self.plan, prior.mask(small) if averages else None)
+
     def require_room(self, new: list[Data]) -> None:
         parts, bounded = [self.posterior.rows, *new], self.prior.forgets or self.basis is not None
         if not bounded and sum(part.n for part in parts) > MOST_ROWS:
-            check_size(self.prior.with_stated_noise(Data.joined(parts)).merged())
+            rows = self.prior.with_stated_noise(Data.joined(parts))
+            check_size(rows.merged(None if self.prior.likelihood.merges else ~self.prior.everyone))
 
     def working_numbers(self, rounds: int, joint_points: int) -> int:
         """The factors are how many tensors of each size are alive at once."""
@@ -115,7 +137,7 @@ class GPState(NamedTuple):
         # A shared row rounds otherwise than its copies do in a network.
         vector = vector if prior.learns else self.posterior.hyper.vector
         input_map = InputMap(*(tensor(f"input_map.{name}") for name in InputMap._fields))
-        hyper = prior.bind(vector, input_map, tensor("warped"), tensor("step"))
+        hyper = prior.bind(vector, input_map, tensor("step"))
         rows = Data.from_arrays(arrays, "rows", prior.device)
         if rows is None or rows.table.shape[2] != self.posterior.rows.table.shape[2]:
             return None
@@ -143,7 +165,6 @@ class GPState(NamedTuple):
         }
         named = {f"{group}.{key}": own for group in groups for key, own in groups[group].items()}
         return named | {
-            "warped": hyper.warped,
             "step": hyper.step,
             "factored": np.array(self.factored),
         }
@@ -169,9 +190,14 @@ class GPState(NamedTuple):
             left = rows.present.sum(1).numpy(force=True)
             counts = counts._replace(distinct=np.where(merging, left, counts.distinct))
         hyper = self._remapped(old.hyper, rows, due)
-        refit = Refit(old, self.plan, hyper, rows, told if appendable else None, counts, due)
-        hyper, targets, unwarped = prior.model.fit(refit)
-        return self._rebuilt(hyper, rows, counts.after_fit(due, unwarped), targets)
+        refit = Refit(old, self.plan, hyper, rows, appendable and rows is told, counts, due)
+        if prior.likelihood.is_exact:
+            targets = prior.targets(rows, hyper.input_map)
+            hyper = prior.model.fit(refit, targets)
+        else:
+            hyper, rows = _alternated(refit)
+            targets = prior.targets(rows, hyper.input_map)
+        return self._rebuilt(hyper, rows, counts.after_fit(due), targets)
 
     def _remapped(self, hyper: Hyperparameters, rows: Data, due: Flags | None) -> Hyperparameters:
         prior = self.prior
@@ -184,14 +210,15 @@ class GPState(NamedTuple):
                 zip(input_map, hyper.input_map, strict=True),
             )
             input_map = InputMap(*(new.where(where, old) for new, old in pairs))
-        return prior.bind(hyper.vector, input_map, hyper.warped, hyper.step)
+        return prior.bind(hyper.vector, input_map, hyper.step)
 
     def _tidied(self, rows: Data, where: Tensor | None) -> Data:
         if (rate := self.posterior.hyper.rate) is not None:
             age = rows.time.amax(1, keepdim=True) - rows.time
             keep = (-2 * rate * age).exp() > NEGLIGIBLE
             rows = rows.keeping(keep if where is None else keep | ~where)
-        rows = rows.merged(where)
+        # Even where no rows merge, this drops the empty ones.
+        rows = rows.merged(where if self.prior.likelihood.merges else ~self.prior.everyone)
         if self.basis is None or rows.any_known:
             check_size(rows)
         return rows
@@ -204,7 +231,7 @@ class GPState(NamedTuple):
     ) -> "GPState":
         settled = None
         if counts.fresh.any():
-            # A problem that is not due keeps the scaling and trend of its own last fit.
+            # A problem that is not due keeps the scaling and mean of its own last fit.
             later = rows.present.sum(1, keepdim=True) - rows.present.cumsum(1)
             settled = later >= torch.from_numpy(counts.fresh).to(self.prior.device).unsqueeze(1)
         posterior = _condition(self.prior, hyper, rows, self.basis, targets, settled)
@@ -215,7 +242,7 @@ class GPState(NamedTuple):
         if forgetting:
             rate = SLOW_FORGETTING if forgetting == "learn" else forgetting
             rounds = min(rounds, int(1.25 * math.log(NEGLIGIBLE) / math.log1p(-rate)) + 32)
-        elif size is not None and not self.contexts:
+        elif size is not None and not self.contexts and self.prior.likelihood.merges:
             # Replicates merge, and a long run on many arms returns to a few of them.
             return min(rounds, size + size // 4 + 32, MOST_ROWS)
         if rounds > MOST_ROWS:
@@ -232,6 +259,33 @@ def check_size(rows: Data) -> None:
             f"{rows.n:,} distinct observations are past the limit of {MOST_ROWS:,} for an exact "
             "GP; use a set of Arms, on which replicates merge, or forgetting"
         )
+
+
+def _alternated(refit: Refit) -> tuple[Hyperparameters, Data]:
+    """Refine the likelihood's stand-ins and fit to them in turn: once, unless much data is new."""
+    prior, hyper, rows = refit.old.prior, refit.hyper, refit.rows
+    thorough = refit.due & prior.model.fit.starts_afresh(refit.counts)
+
+    def swept(flags: Flags, times: int) -> Data:
+        own = rows
+        for _ in range(times if flags.any() else 0):
+            posterior = ExactPosterior.of(prior, hyper, own)
+            own = _refined(posterior, own, posterior.left_out()).where(prior.mask(flags), own)
+        return own
+
+    rows = swept(refit.due, 1)
+    for flags in (refit.due, *[thorough] * (FITS - 1)):
+        rows = swept(thorough, SWEEPS)
+        if prior.learns and flags.any():
+            own = refit._replace(hyper=hyper, rows=rows, appended=False, due=flags)
+            hyper = prior.model.fit(own, prior.targets(rows, hyper.input_map))
+    return hyper, swept(thorough, SWEEPS)
+
+
+def _refined(posterior: ExactPosterior, rows: Data, elsewhere: Prediction) -> Data:
+    prior, targets = posterior.prior, posterior.solution.targets.of(rows).values
+    mean, variance = elsewhere.mean, elsewhere.std.square()
+    return prior.likelihood.refined(rows, mean, variance, targets, posterior.noise, prior.sign)
 
 
 def _probe(hyper: Hyperparameters, rows: Data) -> Tensor:

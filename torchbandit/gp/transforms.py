@@ -1,86 +1,149 @@
 """From rewards to the standardised targets that a learning model sees, and back."""
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from typing import ClassVar, NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchbandit.data import Data
-from torchbandit.tensors import kept
+from torchbandit.gp.wild import Neighbours
+from torchbandit.score import Points
+from torchbandit.tensors import DOUBLE, kept
 
-# A gap this many times the range of the rewards above it is a cliff, as when a run diverges.
-# Up to three readings below it are accidents, and are left out. Any more are a pattern, and count.
-LONE_GAP, CLIFF_GAP, MOST_ACCIDENTS = 1e2, 5e3, 3
-# The warp starts to act this many times (best - median) below the median. As a run converges that
-# distance shrinks, which magnifies the summit, down to a share of the whole range. Magnifying hides
-# other summits, so without a heavy tail to tame, that share is far larger.
-WIDTH, LEAST_WIDTH, EVEN_WIDTH = 2.0, 3e-3, 0.6
-# The warp is on while the noise variance of a standardised reward is under this.
-QUIET = 0.1
+Column = Float[Tensor, "B 1"]
+Values = Float[Tensor, "B m"]
+
+# The j-th distance from the best reward is a cliff if it is over CLIFF · exp(SPACING / j) times the
+# one before. Among values with a power-law density, the log of that ratio is exponential with a
+# mean near 1 / j.
+CLIFF, SPACING = 3.0, 4.0
+# Below a cliff lies another regime, whose depth says nothing of the function above. So the wider a
+# gap is past that ratio, the more it shrinks, down to this ratio.
+STEP = 1.2
+# The logarithm's width, as a multiple of (best - median). As a run converges that distance shrinks,
+# which magnifies the summit, but the width keeps this share of the whole range.
+WIDTH, LEAST_WIDTH = 2.0, 0.2
+# In median absolute deviations.
+WINSOR = 6.0
+
+
+class Compression(NamedTuple):
+    """An increasing function that shortens cliffs, and puts the worse half on a log scale.
+
+    A reward at the distance d below the `best` moves to the distance c = factor · d, where the
+    factor falls at each cliff. With u = median - c, the result is u above 0 and -width · log(1 - u
+    / width) below it.
+    """
+
+    best: Column
+    # Each reading's d in rising order. The others lead with one more entry, for d < 0 and for the
+    # last gap's end.
+    distances: Float[Tensor, "B n"]
+    factors: Float[Tensor, "B n+1"]
+    shortened: Float[Tensor, "B n+1"]
+    median: Column
+    width: Column
+    # -1 / width, or 0 in a problem whose rewards are left as they are.
+    rate: Column
+
+    def apply(self, reward: Values) -> Values:
+        distance = self.best - reward
+        gap = self._gap(distance)
+        u = self.median - (distance * self.factors.gather(1, gap)).minimum(
+            self.shortened.gather(1, gap)
+        )
+        depth = (u * self.rate).relu()
+        return u + self.width * (depth - depth.log1p())
+
+    def slope_at(self, reward: Values) -> Values:
+        distance = self.best - reward
+        factor = self.factors.gather(1, self._gap(distance))
+        return factor / (1 + ((self.median - distance * factor) * self.rate).relu())
+
+    def invert(self, value: Values, noise: Column) -> Values:
+        """The mean reward, under normal noise of this variance around `value`.
+
+        A cliff lies in the middle third of its gap. It belongs to its place, so noise does not
+        carry a reward over it.
+        """
+        # These are the three nodes of Gauss and Hermite.
+        distance, step = self._distance(value), (3 * noise).sqrt()
+        mean = (4 * distance + self._distance(value - step) + self._distance(value + step)) / 6
+        knots = self.shortened[:, :-1].contiguous()
+        gap = torch.searchsorted(knots, distance.contiguous()).clamp_max(knots.shape[1] - 1)
+        start, end = (knots.gather(1, place) for place in ((gap - 1).clamp_min(0), gap))
+        across = (3 * (distance - start) / kept(end - start, end > start, 1) - 1).clamp(0, 1)
+        before, after = (self.factors.gather(1, place).reciprocal() for place in (gap, gap + 1))
+        return self.best - mean * before.lerp(after, across)
+
+    def _gap(self, distance: Values) -> Tensor:
+        return torch.searchsorted(self.distances.contiguous(), distance.contiguous(), right=True)
+
+    def _distance(self, value: Values) -> Values:
+        """Below the worst reading an exponential would turn mild doubt into absurd rewards, so
+        there it gives way to its tangent."""
+        depth = (value * self.rate).relu()
+        seen = ((self.median - self.shortened[:, -2:-1]) * self.rate).relu().log1p()
+        growth = depth.minimum(seen).exp() * (1 + (depth - seen).relu())
+        return self.median - value.where(depth == 0, self.width * (1 - growth))
 
 
 class Scaling(NamedTuple):
-    """target = (warp(reward - median) - shift) / scale, with each field `[B, 1]`.
+    """target = (compression(reward) - shift) / scale"""
 
-    warp(u) = u above 0, and -width · log(1 - u / width) below it in problems that are `warped`,
-    with u raised to `bottom` first.
-    Single readings below `floor` are left out. Rewards that have not `varied` teach nothing.
-    """
+    compression: Compression | None
+    shift: Column
+    scale: Column
+    # Whether losses come by chance, and the noise variance that their neighbours then show.
+    chance: Bool[Tensor, "B 1"] | None = None
+    least_noise: Column | None = None
 
-    median: Tensor
-    width: Tensor
-    warped: Tensor
-    # -1 / width where warped, and otherwise 0.
-    rate: Tensor
-    bottom: Tensor
-    shift: Tensor
-    scale: Tensor
-    floor: Tensor
-    varied: Tensor
-    # The third worst reward's distance from the best, as a share of the worst one's. It is near 1
-    # where bad actions are all about as bad, and near 0 under a heavy tail.
-    evenness: Tensor
+    def apply(self, reward: Values) -> Values:
+        values = reward if self.compression is None else self.compression.apply(reward)
+        return (values - self.shift) / self.scale
 
-    def apply(self, reward: Float[Tensor, "B m"]) -> Float[Tensor, "B m"]:
-        return (
-            _warp(reward - self.median, self.width, self.rate, self.bottom) - self.shift
-        ) / self.scale
+    def invert(self, target: Values, noise: Column) -> Values:
+        """The mean reward, under normal noise of this variance around `target`."""
+        values = target * self.scale + self.shift
+        if self.compression is None:
+            return values
+        return self.compression.invert(values, noise * self.scale.square())
 
-    def invert(self, target: Float[Tensor, "B m"], lowest: Tensor) -> tuple[Tensor, Tensor]:
-        """The reward, and its derivative by the target.
+    def slope_at(self, reward: Values) -> Values:
+        if self.compression is None:
+            return self.scale.reciprocal().expand_as(reward)
+        return self.compression.slope_at(reward) / self.scale
 
-        Below the `lowest` target the exponential would turn mild doubt into absurd rewards, so
-        there it gives way smoothly to a logarithm.
-        """
-        linear = target * self.scale + self.shift
-        depth, seen = (
-            (value * self.rate).relu() for value in (linear, lowest * self.scale + self.shift)
-        )
-        beyond, growth = (depth - seen).clamp_min(0), depth.minimum(seen).exp()
-        reward = linear.where(depth == 0, self.width * (1 - growth * (1 + beyond.log1p())))
-        return reward + self.median, self.scale * growth / (1 + beyond)
+    def slope(self, reward: Values, spread: Values) -> Values:
+        """Of the target by the reward, averaged from `reward - spread` to `reward + spread`."""
+        if self.compression is None:
+            return self.scale.reciprocal().expand_as(reward)
+        return _slope(self.compression, reward, spread) / self.scale
 
 
 class Targets(NamedTuple):
-    """Values are 0 in rows that are not `counted`. A model that does not learn has no scaling."""
+    """Values are 0 in empty rows. Without a scaling they are the rewards themselves."""
 
     values: Float[Tensor, "B n"]
-    counted: Bool[Tensor, "B n"]
     scaling: Scaling | None
+    # Rewards that are all equal teach nothing of the hyperparameters.
+    varied: Bool[Tensor, "#B 1"]
+    # The readings that lie alone below a cliff.
+    wild: Bool[Tensor, "B n"] | None = None
 
-    @property
-    def lowest(self) -> Float[Tensor, "B 1"]:
-        return self.values.amin(1, keepdim=True)
-
-
-def targets_of(rows: Data, scaling: Scaling | None) -> Targets:
-    if scaling is None:
-        return Targets(rows.reward, rows.present, None)
-    counted = _counted(rows, scaling.floor)
-    return Targets(kept(scaling.apply(rows.reward), counted, 0), counted, scaling)
+    def of(self, rows: Data) -> "Targets":
+        """These rows and any that follow them, scaled in the same way."""
+        if self.scaling is None:
+            return self._replace(values=rows.reward)
+        wild = None if self.wild is None else pad(self.wild, (0, rows.n - self.wild.shape[1]))
+        return self._replace(
+            values=kept(self.scaling.apply(rows.reward), rows.present, 0), wild=wild
+        )
 
 
 @dataclass(frozen=True)
@@ -89,7 +152,7 @@ class Standardize:
 
     can_warp: ClassVar[bool] = False
 
-    def __call__(self, rows: Data, warped: Bool[Tensor, "B 1"]) -> Targets:
+    def __call__(self, rows: Data, inputs: Points | None) -> Targets:
         # Measuring from one of the readings keeps equal ones equal.
         origin = rows.reward.gather(1, rows.count.argmax(1, keepdim=True))
         offset, count = rows.reward - origin, rows.count.sum(1, keepdim=True)
@@ -98,94 +161,115 @@ class Standardize:
         squares = (within + rows.count * (offset - shift).square()).sum(1, keepdim=True)
         varied = squares > 0
         scale = kept(squares / (count - 1).clamp_min(1), varied, 1).sqrt()
-        zero, one = torch.zeros_like(scale), torch.ones_like(scale)
-        never = zero - torch.inf
-        scaling = Scaling(origin, one, zero > 0, zero, never, shift, scale, never, varied, one)
-        return Targets((offset - shift) / scale * rows.present, rows.present, scaling)
+        values = (offset - shift) / scale * rows.present
+        return Targets(values, Scaling(None, origin + shift, scale), varied)
 
 
 @dataclass(frozen=True)
 class Warp(Standardize):
-    """Compress the rewards below the median while noise is small, then centre and scale them.
+    """Compress bad rewards, then centre and scale them, with each distinct action counting once.
+
+    Compressing losses that come by chance would change which action has the best mean. So it stops
+    once the same place is seen to pay both well and badly, again and again.
 
     Args:
-        outliers: Whether up to three readings that lie hugely below all others are left out.
-        cliffs: Whether any more such readings count as one range below the worst of the rest.
+        cliffs: Whether a wide gap between rewards is shortened, as below a run that diverged.
+        logarithm: Whether rewards below the median go on a log scale.
+        flukes: Whether a lone reading below a cliff may be a fluke, so that the search can return.
+        by_chance: Whether compression stops for losses that come by chance.
     """
 
-    outliers: bool = True
     cliffs: bool = True
+    logarithm: bool = True
+    flukes: bool = True
+    by_chance: bool = True
     can_warp = True
 
-    def __call__(self, rows: Data, warped: Bool[Tensor, "B 1"]) -> Targets:
-        return _warped(rows, warped, self)
+    def __call__(self, rows: Data, inputs: Points | None) -> Targets:
+        """Without the rows' `inputs`, nothing is compressed."""
+        count = rows.present.sum(1, keepdim=True).clamp_min(1)
+        squares = rows.unknown_squares if rows.any_merged else None
+        compression = wild = chance = losses = None
+        if inputs is None:
+            # Measuring from one of the readings keeps equal ones equal.
+            origin = rows.reward.gather(1, rows.count.argmax(1, keepdim=True))
+            values = rows.reward - origin
+        else:
+            rewards = kept(rows.reward, rows.present, -torch.inf)
+            rewards, order = rewards.sort(dim=1, descending=True, stable=True)
+            # Empty rows repeat the worst reading.
+            rewards = rewards.maximum(rewards.gather(1, count - 1)).nan_to_num(neginf=0.0)
+            neighbours = Neighbours.of(rows, inputs, order, count)
+            if self.by_chance:
+                chance, losses = neighbours.by_chance(rows, rewards.gather(1, count >> 1))
+            compression = self._compression(rewards, count >> 1, chance)
+            if self.flukes:
+                wild = neighbours.lone(rows, compression.factors[:, 1:], count)
+            values = compression.apply(rows.reward)
+            if squares is not None:
+                squares = squares * _slope(compression, rows.reward, rows.deviation).square()
+        values = kept(values, rows.present, 0)
+        shift = values.sum(1, keepdim=True) / count
+        values = (values - shift) * rows.present
+        variance = (values * values).sum(1, keepdim=True) / count
+        if squares is not None:
+            variance = variance + squares.sum(1, True) / rows.repeats.sum(1, True).clamp_min(1)
+        varied = variance > 0
+        variance = kept(variance, varied, 1)
+        shift, scale = origin + shift if inputs is None else shift, variance.sqrt()
+        least_noise = None if losses is None else losses / (count * variance)
+        return Targets(
+            values / scale, Scaling(compression, shift, scale, chance, least_noise), varied, wild
+        )
+
+    def _compression(self, rewards: Values, middle: Tensor, chance: Tensor | None) -> Compression:
+        """`rewards` run from the best down, and `middle` is the median's place among them."""
+        best, n = rewards[:, :1], rewards.shape[1]
+        distances = best - rewards
+        active = distances[:, -1:] > 0 if chance is None else (distances[:, -1:] > 0) & ~chance
+        has_cliffs = active if self.cliffs else active & False
+        ratios = kept(distances, distances > 0, torch.nan).log().diff(dim=1).nan_to_num(0.0)
+        most = _log_ratios(1 << n.bit_length(), best.device)[: n - 1]
+        excess = (2 * (ratios - most)).minimum(ratios - math.log(STEP)).relu() * has_cliffs
+        factors = (-pad(excess, (2, 0)).cumsum(1)).exp()
+        shortened = distances * factors[:, 1:]
+
+        median, span = shortened.gather(1, middle), shortened[:, -1:]
+        width = kept(torch.maximum(median * WIDTH, span * LEAST_WIDTH), active, 1)
+        # A reading that comes before the next refit can fall only so far.
+        shortened = torch.cat([shortened, kept(span * CLIFF, has_cliffs, torch.inf)], 1)
+        return Compression(
+            best,
+            distances,
+            factors,
+            shortened,
+            median,
+            width,
+            active * -float(self.logarithm) / width,
+        )
 
 
-def _warped(rows: Data, warped: Bool[Tensor, "B 1"], options: Warp) -> Targets:
-    last = rows.present.sum(1, keepdim=True).sub_(1).clamp_min_(0)
-    ranked = kept(rows.reward, rows.present, torch.inf).sort(1).values.nan_to_num(posinf=0.0)
-    middle = last >> 1
-    median, best = ranked.gather(1, middle), ranked.gather(1, last)
-    ranges, lead = best - ranked, best - median
-    floor, span = _cliffs(ranked, ranges, middle)
-    floor = floor if options.outliers else torch.full_like(floor, -torch.inf)
-    span = span if options.cliffs else ranges[:, :1]
-    counted = _counted(rows, floor)
+def winsorized(rows: Data) -> Data:
+    """With rewards clipped near their median, unless most of them are equal."""
+    middle = rows.present.sum(1, keepdim=True) >> 1
 
-    evenness = (ranges.gather(1, middle.clamp_max(2)) / span.clamp_min(1e-300)).clamp_max(1)
-    least = (evenness**4 * EVEN_WIDTH).clamp_min(LEAST_WIDTH)
-    width = torch.maximum(lead * WIDTH, span * least)
-    warped = warped & (width > 0)
-    width = kept(width, warped, 1)
-    rate = warped / -width
-    # A smooth function cannot fall off a cliff, so the warp stops one range below its edge.
-    bottom = kept(torch.add(lead, span, alpha=-2), warped & (ranges[:, :1] > span), -torch.inf)
-    values = _warp((rows.reward - median) * counted, width, rate, bottom)
-    count = counted.sum(1, keepdim=True).clamp_min_(1)
-    shift = values.sum(1, keepdim=True) / count
-    values = (values - shift) * counted
-    variance = (values * values).sum(1, keepdim=True) / count
-    if rows.any_merged:
-        repeats, squares = rows.replicates
-        variance = variance + squares / repeats.clamp_min(1)
-    varied = variance > 0
-    scale = kept(variance, varied, 1).sqrt()
-    scaling = Scaling(median, width, warped, rate, bottom, shift, scale, floor, varied, evenness)
-    return Targets(values / scale, counted, scaling)
+    def median(values: Values) -> Column:
+        ordered = kept(values, rows.present, torch.inf).sort(1).values
+        return ordered.gather(1, middle).nan_to_num(posinf=0.0)
+
+    centre = median(rows.reward)
+    reach = WINSOR * median((rows.reward - centre).abs())
+    clipped = rows.reward.clamp(centre - reach, centre + reach)
+    return rows.rewarded(clipped.where(reach > 0, rows.reward))
 
 
-def _cliffs(
-    ranked: Float[Tensor, "B n"], ranges: Float[Tensor, "B n"], middle: Int[Tensor, "B 1"]
-) -> tuple[Float[Tensor, "B 1"], Float[Tensor, "B 1"]]:
-    """The level below which readings are accidents, and the range of those above every cliff."""
-    n = ranked.shape[1]
-    place, gaps, few = (part[:n] for part in _gaps(1 << n.bit_length(), ranked.device))
-    # Below each reading of the lower half, the level at which a cliff would start. The lowest
-    # reading counts as being above one, whose level awaits later accidents.
-    levels = torch.addcmul(ranked, ranges, gaps, value=-1)
-    below = torch.nn.functional.pad(ranked, (1, -1), value=-torch.inf)
-    cliff = (below < levels) & (place <= middle) & (ranges > 0)
-    floor = kept(levels, cliff & few, -torch.inf).amax(1, keepdim=True).detach()
-    return floor, kept(ranges, cliff, torch.inf).amin(1, keepdim=True).nan_to_num(posinf=0.0)
-
-
-def _counted(rows: Data, floor: Tensor) -> Bool[Tensor, "B n"]:
-    # A reading below the floor needs a replicate; any other needs only to be there.
-    return rows.count > (rows.reward < floor)
-
-
-def _warp(centred: Tensor, width: Tensor, rate: Tensor, bottom: Tensor) -> Tensor:
-    centred = centred.maximum(bottom)
-    depth = (centred * rate).relu()
-    return torch.addcmul(centred, width, depth - depth.log1p())
+def _slope(compression: Compression, reward: Values, spread: Values) -> Values:
+    high, low = (compression.apply(reward + step) for step in (spread, -spread))
+    return (high - low) / kept(2 * spread, spread > 0, 1)
 
 
 @cache
-def _gaps(n: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """For each place from the lowest up: itself, its cliff's gap, and whether few lie below it."""
+def _log_ratios(n: int, device: torch.device) -> Float[Tensor, " n"]:
     with torch.inference_mode(False):
-        place = torch.arange(n, device=device)
-        gaps = torch.full_like(place, CLIFF_GAP, dtype=torch.float64).masked_fill(
-            place < 2, LONE_GAP
-        )
-        return place, gaps, place <= MOST_ACCIDENTS
+        rank = torch.arange(n, dtype=DOUBLE, device=device).clamp_min(1)
+        return math.log(CLIFF) + SPACING / rank

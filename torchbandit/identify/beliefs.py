@@ -9,11 +9,13 @@ from torch import Tensor
 
 from torchbandit.identify.tally import count_arms
 from torchbandit.live.bandit import Bandit
-from torchbandit.protocols import Posterior, Prediction
-from torchbandit.tensors import as_count, own_mode
+from torchbandit.protocols import Posterior
+from torchbandit.tensors import DOUBLE, as_count, own_mode
 
 # Draws come in blocks of about this many values a problem, whatever the size of the batch.
 VALUES_AT_ONCE, LEAST_DRAWS = 2**13, 64
+# Each block has other hyperparameters, where those are in doubt.
+LEAST_BLOCKS = 16
 
 Draws = Float[Tensor, "B k M"]
 
@@ -32,8 +34,7 @@ def expected_loss(bandit: Bandit, draws: int = 4096, context: Any = None) -> Ten
 
     def losses(block: Draws, posterior: Posterior) -> Draws:
         flat = block.flatten(1)
-        rewards = posterior.in_reward_units(Prediction(flat, flat)).mean.view_as(block)
-        rewards = rewards * bandit._engine.sign
+        rewards = posterior.reward_at(flat).view_as(block) * posterior.sign
         return rewards.amax(2, keepdim=True) - rewards
 
     return _average(losses, bandit, draws, context)
@@ -43,13 +44,12 @@ def _average(
     figure: Callable[[Draws, Posterior], Draws], bandit: Bandit, draws: int, context: Any
 ) -> Tensor:
     arms = count_arms(bandit)
-    size = max(VALUES_AT_ONCE // arms, LEAST_DRAWS)
+    size = max(min(VALUES_AT_ONCE // arms, as_count(draws, "draws") // LEAST_BLOCKS), LEAST_DRAWS)
     with own_mode():
-        posterior = bandit.posterior(context)
-        total = posterior.rows.x.new_zeros(bandit._shapes.size, arms)
-        for first in range(0, as_count(draws, "draws"), size):
+        posteriors = bandit._posteriors(context)
+        total = torch.zeros(bandit._shapes.size, arms, dtype=DOUBLE, device=bandit.device)
+        for first, posterior in zip(range(0, draws, size), posteriors, strict=False):
             stream = bandit._engine.stream.child("identify", first)
-            total += figure(posterior.sample_arms(stream, min(size, draws - first)), posterior).sum(
-                1
-            )
+            block = posterior.sample_arms(stream, min(size, draws - first))
+            total += figure(block, posterior).sum(1)
         return bandit._shapes.for_user(total / draws)

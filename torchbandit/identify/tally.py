@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchbandit.identify import evidence
 from torchbandit.live.bandit import Bandit
-from torchbandit.live.ledger import ARM, POINT, REWARD, STATUS, Status
+from torchbandit.live.ledger import ARM, COUNT, POINT, REWARD, STATUS, Status
 from torchbandit.spaces.arms import Arms
 from torchbandit.tensors import CPU, as_double
 
@@ -85,7 +85,7 @@ class Tally(NamedTuple):
 
 def has_binary_rewards(bandit: Bandit) -> bool:
     """Whether the bandit's model declares that each reward is 0 or 1."""
-    return getattr(bandit.gp, "likelihood", None) == "bernoulli"
+    return bandit.gp.likelihood == "bernoulli"
 
 
 def _read(
@@ -102,7 +102,10 @@ def _read(
     cell = torch.from_numpy(problem * arms + np.asarray(arm).astype(np.int64))
     reward = torch.from_numpy(rows[:, REWARD])
     shape = bandit._shapes.for_user(reward.new_empty(done.shape[1], arms)).shape
-    return tuple(shape), cell, reward, torch.ones_like(reward)
+    pulls = torch.from_numpy(rows[:, COUNT]).nan_to_num(1.0)
+    if not has_binary_rewards(bandit) and (pulls != 1).any():
+        raise ValueError("a stopping rule takes count= only with the Bernoulli likelihood")
+    return tuple(shape), cell, reward, pulls
 
 
 def count_arms(bandit: Bandit) -> int:

@@ -30,7 +30,10 @@ def to_botorch(bandit: Bandit, problem: int = 0) -> BanditModel:
     if as_count(problem, "problem", least=0) >= (count := bandit.problems or 1):
         raise ValueError(f"problem must be under {count}, not {problem}")
     with own_mode():
-        return BanditModel(bandit._latest, problem, users_units=True)
+        with bandit._lock:
+            state = bandit._state
+            predictor = cast(Any, state.predictor)
+        return BanditModel(predictor.posterior.at(None, state.rounds + 1), problem, predictor)
 
 
 class Acquisition(Policy):
@@ -80,7 +83,7 @@ class Acquisition(Policy):
                 "t": round.t,
             }
             wanted = {name: value for name, value in offered.items() if name in self._wanted}
-            model = BanditModel(cast(Any, posterior), problem, users_units=False)
+            model = BanditModel(cast(Any, posterior), problem)
             with seeded(seed, upper.device), torch.enable_grad():
                 function: Callable[[Tensor], Tensor] = self.make(model, **wanted, **self.options)
                 if isinstance(function, OneShotAcquisitionFunction):

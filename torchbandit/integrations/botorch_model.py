@@ -17,7 +17,7 @@ from torch import Tensor
 
 from torchbandit.gp.export import ExportedGP, to_gpytorch
 from torchbandit.gp.posterior import ExactPosterior
-from torchbandit.gp.transforms import Scaling, Targets
+from torchbandit.gp.predictor import Predictor
 from torchbandit.integrations.botorch_state import exact_solves
 from torchbandit.ops.first_order import first_order
 from torchbandit.ops.profiles import Profile
@@ -66,55 +66,70 @@ class _Normal(GPyTorchPosterior):
 
 
 class _Outcomes(OutcomeTransform):
-    """reward = sign · scaling.invert(target). A posterior goes through by the delta method."""
+    """reward = offset(x) + slope(x) · target, which gives each point the moments that we report.
 
-    def __init__(self, targets: Targets, problem: int, scaled: bool, sign: int) -> None:
+    That covers a warp, a link function and the doubt about the hyperparameters. Without a
+    `predictor` it is only a `sign`. `X` is as the modules see it.
+    """
+
+    def __init__(self, predictor: Predictor | None, now: int, sign: int) -> None:
         super().__init__()
-        self.scaling, self.lowest, self.sign = None, targets.lowest[problem, 0], sign
-        if scaled and targets.scaling is not None:
-            self.scaling = Scaling(*(part[problem, 0] for part in targets.scaling))
+        self.predictor, self.now, self.sign = predictor, now, sign
 
-    @property
-    def _is_linear(self) -> bool:
-        return self.scaling is None or not self.scaling.warped
-
-    def _invert(self, target: Tensor) -> tuple[Tensor, Tensor]:
-        if self.scaling is None:
-            return target * self.sign, torch.ones_like(target)
-        reward, slope = self.scaling.invert(target, self.lowest)
-        return reward * self.sign, slope
+    def _line(self, X: Tensor | None) -> tuple[Tensor | float, Tensor | float]:
+        """Each `[..., points]`."""
+        if self.predictor is None:
+            return 0.0, self.sign
+        if X is None:
+            raise ValueError("this transform differs from point to point, so it needs X")
+        posterior = self.predictor.posterior.at(None, self.now)
+        origin, width, centre = posterior.hyper.input_map
+        x = (X[..., : centre.shape[-1]].reshape(1, -1, centre.shape[-1]) - origin) / width
+        (mean, std), (target, spread) = self.predictor(x, None, self.now), posterior(x)
+        slope = posterior.sign * std / spread
+        return (mean - slope * target).view(X.shape[:-1]), self.sign * slope.view(X.shape[:-1])
 
     def forward(
         self, Y: Tensor, Yvar: Tensor | None = None, X: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        target = Y * self.sign if self.scaling is None else self.scaling.apply(Y * self.sign)
-        return target, None if Yvar is None else Yvar / self._invert(target)[1].square()
+        offset, slope = self._line(X)
+        variance = None if Yvar is None else (Yvar[..., 0] / slope**2).unsqueeze(-1)
+        return ((Y[..., 0] - offset) / slope).unsqueeze(-1), variance
 
     def untransform(
         self, Y: Tensor, Yvar: Tensor | None = None, X: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        reward, slope = self._invert(Y)
-        return reward, None if Yvar is None else Yvar * slope.square()
+        offset, slope = self._line(X)
+        variance = None if Yvar is None else (Yvar[..., 0] * slope**2).unsqueeze(-1)
+        return (offset + slope * Y[..., 0]).unsqueeze(-1), variance
 
     def untransform_posterior(self, posterior: Any, X: Tensor | None = None) -> GPyTorchPosterior:
-        mean, slope = self._invert(posterior.distribution.mean)
-        covariance = (
-            posterior.distribution.covariance_matrix * slope[..., None] * slope[..., None, :]
+        (offset, slope), normal = self._line(X), posterior.distribution
+        slope = slope * torch.ones_like(normal.mean)
+        covariance = normal.covariance_matrix * slope[..., None] * slope[..., None, :]
+        return _Normal(
+            MultivariateNormal(offset + slope * normal.mean, to_linear_operator(covariance))
         )
-        return _Normal(MultivariateNormal(mean, to_linear_operator(covariance)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Outcomes":
+        """Each fantasy copies its model, and a predictor never changes."""
+        return _Outcomes(self.predictor, self.now, self.sign)
 
 
 class BanditModel(ExportedGP, GPyTorchModel, FantasizeMixin):
     """An exact GPyTorch model between an input and an outcome transform, with fixed parameters.
 
-    With `users_units` it takes and gives the user's own values. Otherwise it takes encoded actions
+    With a `predictor` it takes and gives the user's own values. Otherwise it takes encoded actions
     and gives the model's units, in which higher is better.
     """
 
     _num_outputs = 1
     _original_train_inputs: Tensor
 
-    def __init__(self, posterior: ExactPosterior, problem: int, users_units: bool) -> None:
+    def __init__(
+        self, posterior: ExactPosterior, problem: int, predictor: Predictor | None = None
+    ) -> None:
+        users_units = predictor is not None
         prior, exported = posterior.prior, to_gpytorch(posterior, problem)
         x, y, likelihood = exported.train_inputs[0], exported.train_targets, exported.likelihood
         ExactGP.__init__(self, x if len(y) else None, y if len(y) else None, likelihood)
@@ -122,8 +137,9 @@ class BanditModel(ExportedGP, GPyTorchModel, FantasizeMixin):
         self.time_module = exported.time_module
         self.input_transform = _Inputs(posterior, problem, users_units)
         # A model that does not learn is exported with the user's sign, and one that does without.
-        sign = prior.sign if prior.learns == users_units else 1
-        self.outcome_transform = _Outcomes(posterior.solution.targets, problem, users_units, sign)
+        own = predictor.of_problem(problem) if predictor is not None and prior.refits else None
+        flips = not prior.learns and (own is not None or not users_units)
+        self.outcome_transform = _Outcomes(own, posterior.now, prior.sign if flips else 1)
         self._has_transformed_inputs = True
         self._original_train_inputs = _observed(posterior, problem, users_units)
         if prior.profile is Profile.MATERN12:
@@ -154,7 +170,7 @@ class BanditModel(ExportedGP, GPyTorchModel, FantasizeMixin):
         """As in BoTorch's own models, `noise` is in the units of the transformed outcomes."""
         if self.prediction_strategy is None:
             self.posterior(X)
-        targets = self.outcome_transform(Y)[0].squeeze(-1)
+        targets = self.outcome_transform(Y, X=self.transform_inputs(X))[0].squeeze(-1)
         if isinstance(self.likelihood, FixedNoiseGaussianLikelihood):
             noise = self.likelihood.noise.mean().expand_as(Y) if noise is None else noise
             options["noise"] = noise.squeeze(-1)
@@ -173,7 +189,7 @@ class BanditModel(ExportedGP, GPyTorchModel, FantasizeMixin):
 def _observed(posterior: ExactPosterior, problem: int, users_units: bool) -> Tensor:
     """The training inputs as the model would take them."""
     rows, space = posterior.rows, posterior.prior.space
-    x, arm = (part[problem, posterior.factor.counted[problem]] for part in (rows.inputs, rows.arm))
+    x, arm = (part[problem, rows.present[problem]] for part in (rows.inputs, rows.arm))
     action, context = x.tensor_split([space.encoding.features], -1)
     action = space.decode(Actions(action, arm)) if users_units else action
     return torch.cat([action, context], -1) if posterior.context is None else action

@@ -15,6 +15,7 @@ from torchbandit.designs import Design, Given
 from torchbandit.gp.model import GP
 from torchbandit.live.bandit import Bandit
 from torchbandit.policies.base import Policy
+from torchbandit.policies.find_best import FindBest
 from torchbandit.spaces.mixed import Space
 from torchbandit.spaces.parameters import MOST_OPTIONS, Choice, Int, Parameter, Real
 
@@ -32,7 +33,7 @@ class Sampler(BaseSampler):
 
     Args:
         seed: By default a different one each time.
-        policy: As in `Bandit`.
+        policy: `FindBest()` by default.
         model: As in `Bandit`. It sees the parameters in the order of their names.
         design: As in `Bandit`. To start from given points, use `study.enqueue_trial`.
         repeats: As in `minimize`.
@@ -113,7 +114,7 @@ class Sampler(BaseSampler):
     def _bandit(self, study: Study, distributions: Distributions) -> Bandit:
         return Bandit(
             Space(**{name: _parameter(kind) for name, kind in distributions.items()}),
-            self._policy,
+            FindBest() if self._policy is None else self._policy,
             self._model,
             seed=secrets.randbits(63) if self._seed is None else self._seed,
             minimize=study.direction == StudyDirection.MINIMIZE,

@@ -1,7 +1,7 @@
 """A posterior as a differentiable function of its data and hyperparameters."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -14,13 +14,14 @@ from torchbandit.engine import Engine
 from torchbandit.gp.model import GP
 from torchbandit.gp.optimise import log_jacobian, log_marginal_likelihood
 from torchbandit.gp.posterior import ExactPosterior
+from torchbandit.gp.predictor import Predictor
 from torchbandit.gp.process import Prior
 from torchbandit.gp.state import GPState, check_size
 from torchbandit.learning.hyperparameters import values_of, vector_of
 from torchbandit.live.shapes import Shapes
 from torchbandit.policies.base import Policy
 from torchbandit.policies.random import Random
-from torchbandit.protocols import Prediction
+from torchbandit.predictions import Prediction
 from torchbandit.score import Points
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Domain
@@ -38,18 +39,19 @@ class Conditioned:
     posterior: ExactPosterior
     _shapes: Shapes
     _data: Data
+    _predictor: Predictor
 
     def predict(self, x: Any, *, context: Any = None) -> Prediction:
-        """The mean and standard deviation of the noiseless reward, as `Bandit.predict` gives."""
+        """The expected reward, as from `Bandit.predict`. Given hyperparameters count as known."""
         posterior = self._at(context)
-        prediction = posterior.in_reward_units(posterior(self._encoded(x)))
-        return Prediction(*map(self._shapes.for_user, prediction))
+        estimate = self._predictor(self._encoded(x), posterior.context, posterior.now)
+        return estimate.picked(self._shapes.problem_index)
 
     def path(self, x: Any, *, seed: int = 0, context: Any = None) -> Float[Tensor, "*B m"]:
         """One function drawn from the posterior, the same for the same seed, in reward units."""
         posterior = self._at(context)
         values = posterior.sample_path(self._stream(seed))(self._encoded(x))
-        return self._shapes.for_user(posterior.in_reward_units(Prediction(values, values)).mean)
+        return self._shapes.for_user(posterior.reward_at(values))
 
     def score(
         self, policy: Policy, x: Any, *, t: int | None = None, seed: int = 0, context: Any = None
@@ -73,6 +75,8 @@ class Conditioned:
         """log p(rewards | actions, hyperparameters): a density over rewards in the user's units."""
         posterior = self.posterior
         rows, targets = posterior.rows, posterior.solution.targets
+        if not posterior.prior.likelihood.is_exact:
+            raise ValueError("the marginal likelihood has a closed form only under Gaussian noise")
         total = log_marginal_likelihood(posterior)
         if targets.scaling is not None:
             total = total + log_jacobian(targets, rows)
@@ -84,7 +88,9 @@ class Conditioned:
         prior, hyper = self.posterior.prior, self.posterior.hyper
         values = values_of(prior, hyper.vector.detach())
         if prior.learns:
-            values["warped"] = hyper.warped[:, 0]
+            values["warped"] = torch.full_like(
+                hyper.noise[:, 0], prior.model.warps, dtype=torch.bool
+            )
         return {name: self._shapes.for_user(value).clone() for name, value in values.items()}
 
     def _at(self, context: Any) -> ExactPosterior:
@@ -132,6 +138,10 @@ def condition(
             options = {"context": context, "minimize": minimize, "device": device}
             return condition(space, x, rewards, model, hyperparameters=hyperparameters, **options)
     model = GP() if model is None else model
+    if model.learn and hyperparameters is not None:
+        hyperparameters = dict(hyperparameters)
+        warped = as_double(hyperparameters.pop("warped", False), "warped")
+        model = replace(model, warp=model.warp and bool(warped.any()))
     values = as_double(rewards, "rewards")
     if values.dim() not in (1, 2) or not values.numel():
         raise ValueError(f"rewards must have shape [n] or [B, n], but has {list(values.shape)}")
@@ -156,23 +166,31 @@ def condition(
             f"but has {list(values.shape)}"
         )
     values = values.to(shapes.device).reshape(-1, n)
+    model.check(values.numpy(force=True), None)
+    if not model.likelihood_part.is_exact and (
+        hyperparameters or needs_gradient(values, actions.x)
+    ):
+        raise ValueError("gradients and given hyperparameters need the Gaussian likelihood")
     state = engine.initial()
     rows = engine.rewarded(engine.rows(state, actions, contexts, unasked=True), values)
     state, usable = engine.observe(state, rows), rows.keeping(is_reward(values))
 
-    if model.learn and hyperparameters is None:
+    if (model.learn and hyperparameters is None) or not model.likelihood_part.is_exact:
         if needs_gradient(rows.table):
             raise ValueError(
                 "gradients do not pass through a fit. Fit on detached data, then hold the result "
                 "fixed with condition(..., hyperparameters=fitted.hyperparameters)"
             )
         with own_mode():
-            posterior = cast(ExactPosterior, engine.posterior(state))
+            predictor = cast(Predictor, state.predictor)
     else:
-        posterior = _given(cast(GPState, engine.start).prior, usable, dict(hyperparameters or {}))
+        predictor = Predictor(
+            _given(cast(GPState, engine.start).prior, usable, dict(hyperparameters or {}))
+        )
+    posterior = predictor.posterior
     # `at` would drop the round of a model that does not forget, and scores need it.
     parts = posterior.prior, posterior.hyper, posterior.rows, posterior.factor, posterior.solution
-    return Conditioned(ExactPosterior(*parts, now=n + 1), shapes, usable)
+    return Conditioned(ExactPosterior(*parts, now=n + 1), shapes, usable, predictor)
 
 
 def _given(prior: Prior, rows: Data, given: dict[str, Any]) -> ExactPosterior:
@@ -182,14 +200,6 @@ def _given(prior: Prior, rows: Data, given: dict[str, Any]) -> ExactPosterior:
         rows = rows.merged()
     check_size(rows)
     start = prior.initial()
-    warped = as_double(
-        given.pop("warped", False) if prior.learns else False, "warped", prior.device
-    )
     input_map = prior.input_map_for(rows) if prior.contexts else start.input_map
-    hyper = prior.bind(
-        vector_of(prior, given),
-        input_map,
-        warped.bool().expand(prior.problems)[:, None],
-        start.step,
-    )
+    hyper = prior.bind(vector_of(prior, given), input_map, start.step)
     return ExactPosterior.of(prior, hyper, rows)

@@ -28,11 +28,11 @@ def _constrained(entry: _Entry, raw: Tensor) -> Tensor:
 
 
 def _entries(prior: Prior) -> dict[str, _Entry]:
-    """Without those of a trend, which each posterior solves for exactly."""
+    """Without a constant mean, which each posterior solves for exactly."""
     return {
         name: _entry(prior.modules, path)
         for name, path in prior.parameters.paths.items()
-        if prior.trend is None or not path.startswith("mean_module.")
+        if prior.constant is None or not path.startswith("mean_module.")
     }
 
 

@@ -1,9 +1,9 @@
 """Ask and tell, for one problem or a batch."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, wraps
+from functools import cached_property, partial, wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 import numpy as np
@@ -17,14 +17,25 @@ from torchbandit.engine import Engine, State
 from torchbandit.files import FilePath
 from torchbandit.gp.model import GP
 from torchbandit.live import resume
-from torchbandit.live.ledger import ARM, CANCELLED, POINT, STATUS, Ledger, Status, outcomes_of
+from torchbandit.live.ledger import (
+    ARM,
+    CANCELLED,
+    COUNT,
+    POINT,
+    REWARD,
+    STATUS,
+    Ledger,
+    Status,
+    outcomes_of,
+)
 from torchbandit.live.resume import Progress
 from torchbandit.live.saving import Snapshot
 from torchbandit.live.shapes import Shapes
 from torchbandit.live.trial import Best, Trial
 from torchbandit.policies.base import Policy
 from torchbandit.policies.ucb import UCB
-from torchbandit.protocols import Context, Posterior, Prediction
+from torchbandit.predictions import Prediction
+from torchbandit.protocols import Context, Posterior
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Actions, Domain
 from torchbandit.streams import Batch
@@ -118,6 +129,7 @@ class Bandit:
         reward: Any,
         *,
         noise: Any = None,
+        count: Any = None,
         where: Any = None,
         message: str | None = None,
     ) -> None:
@@ -125,6 +137,8 @@ class Bandit:
 
         Args:
             noise: The reward's own known noise *variance*.
+            count: With the Bernoulli likelihood, how many tries gave `reward` successes. With the
+                Poisson, the exposure in which `reward` events came.
             where: In a batch, a mask of the problems whose rewards have come. The others' entries
                 are ignored, and stay pending.
             message: A note for `history`, such as why the trial failed.
@@ -133,13 +147,13 @@ class Bandit:
             raise ValueError("reward is None; for a trial that failed, tell NaN")
         (engine, state, ledger), shapes = self._progress, self._shapes
         number, rewards = ledger.number_of(trial), shapes.each(reward, "reward")
-        variance = None if noise is None else shapes.noise(noise)
+        variance, count = self._noise_and_count(noise, count)
         mask = None if where is None else shapes.mask(where)
         told = None if mask is None else mask.numpy(force=True)[:, 0]
         ledger.require_pending(number, told, self.problems is not None)
-        outcomes = outcomes_of(rewards.numpy(force=True), _host(variance))[:, 0]
-        rows = engine.rewarded(ledger.pending[number].rows, rewards, variance)
-        complete = mask is None and outcomes[:, STATUS].max() == Status.DONE.value
+        outcomes = self._checked(rewards, variance, count, told)[:, 0]
+        rows = engine.rewarded(ledger.pending[number].rows, rewards, variance, count)
+        complete = mask is None and count is None and outcomes[:, STATUS].max() == Status.DONE.value
         state = engine.tell(state, rows if mask is None else rows.keeping(mask), complete)
         ledger = ledger.settled(number, told, outcomes)
         if message is not None:
@@ -173,39 +187,38 @@ class Bandit:
         return trial
 
     @_exclusive
-    def observe(self, x: Any, rewards: Any, *, noise: Any = None, context: Any = None) -> None:
+    def observe(
+        self, x: Any, rewards: Any, *, noise: Any = None, count: Any = None, context: Any = None
+    ) -> None:
         """Add data that was never asked for: `x` is `[n, d]` and `rewards` is `[n]`.
 
         Points may also be dicts such as `trial.params`, or a DataFrame, and arms numbers or names.
-        In a batch `rewards` is `[B, n]`, and `x` may be shared.
+        In a batch `rewards` is `[B, n]`, and `x` may be shared. `noise` and `count` are as in
+        `tell`.
         """
         shapes, rewards = self._shapes, as_double(rewards, "rewards")
         points, actions = shapes.played(self._engine.space, x, rewards.shape == (self.problems, 1))
         rewards = shapes.each(rewards, "rewards", n := points.shape[1])
-        variance = None if noise is None else shapes.noise(noise, n)
+        variance, count = self._noise_and_count(noise, count, n)
+        outcomes = self._checked(rewards, variance, count)
         if not n:
             return
         (engine, state, ledger), contexts = self._given(context, n)
         rows = engine.rows(state, actions, contexts, unasked=True)
-        state = engine.observe(state, engine.rewarded(rows, rewards, variance))
-        outcomes = outcomes_of(rewards.numpy(force=True), _host(variance))
+        state = engine.observe(state, engine.rewarded(rows, rewards, variance, count))
         ledger = ledger.observed(*self._recorded(points, actions, contexts), outcomes)
         self._progress = Progress(engine, state, ledger)
 
     def predict(self, x: Any = None, *, context: Any = None) -> Prediction:
-        """The posterior `mean` and `std` of the noiseless reward at `x` `[m, d]`, or on all arms.
+        """The expected reward at `x` `[m, d]`, or on all arms, in the user's units.
 
-        They are in the user's units, and differentiable in `x`.
+        The result has a `mean` and a `std`, each `[m]` and differentiable in `x`, and an
+        `interval(level)`.
         """
-        posterior = self.posterior(context)
-        return self._with_gradients(
-            lambda: Prediction(
-                *map(
-                    self._shapes.for_user,
-                    posterior.in_reward_units(posterior(self._queries(posterior, x))),
-                )
-            )
-        )
+        (engine, state, _), contexts = self._predicting(context)
+        points = partial(self._queries, engine.start.posterior, x)
+        estimate = self._with_gradients(lambda: engine.predict(state, points(), _only(contexts)))
+        return estimate.picked(self._shapes.problem_index)
 
     def score(self, x: Any = None, *, context: Any = None) -> Tensor:
         """What the next `ask` will maximise, before it steers clear of failures: `[m]`.
@@ -219,13 +232,13 @@ class Bandit:
 
     @_exclusive
     def best(self, *, context: Any = None) -> Best:
-        """The action with the best posterior mean, which need not have been played."""
+        """The action with the best expected reward, which need not have been played."""
         (engine, state, _), contexts = self._given(context)
-        posterior = engine.posterior(state, _only(contexts))
-        actions = engine.recommend(state, posterior)
-        prediction = posterior.in_reward_units(posterior(actions.x.unsqueeze(1)))
-        mean, std = (self._shapes.for_user(values[:, 0]) for values in prediction)
-        return Best(**self._shown(engine.decode(actions), actions.arm), mean=mean, std=std)
+        actions = engine.recommend(state, _only(contexts))
+        estimate = engine.predict(state, actions.x.unsqueeze(1), _only(contexts))
+        estimate = estimate.picked(self._shapes.problem_index, 0)
+        shown = self._shown(engine.decode(actions), actions.arm)
+        return Best(**shown, mean=estimate.mean, std=estimate.std, prediction=estimate)
 
     @_exclusive
     def posterior(self, context: Any = None) -> Posterior:
@@ -291,7 +304,7 @@ class Bandit:
         arm = trials["arm"][None] if isinstance(space, Arms) else None
         ledger = Ledger.empty(1, POINT + points.shape[1])
         bandit._replay(
-            ledger.observed(points[None], arm, outcomes_of(trials["reward"][None], None)), arrivals
+            ledger.observed(points[None], arm, outcomes_of(trials["reward"][None])), arrivals
         )
         return bandit
 
@@ -412,6 +425,9 @@ class Bandit:
 
     @_exclusive
     def _restore(self, ledger: Ledger, arrays: Arrays) -> None:
+        table = ledger.table
+        if not self.gp.likelihood_part.is_additive:
+            self.gp.check(table[..., REWARD], np.nan_to_num(table[..., COUNT], nan=1.0))
         self._progress = resume.restore(self._engine_for(ledger), ledger, arrays)
 
     @_exclusive
@@ -468,6 +484,28 @@ class Bandit:
         """The posterior, for no context in particular."""
         return self._engine.posterior(self._state)
 
+    def _noise_and_count(self, noise: Any, count: Any, *shape: int) -> tuple[Tensor | None, ...]:
+        if noise is not None and not self.gp.likelihood_part.is_additive:
+            raise ValueError(f"the likelihood {self.gp.likelihood!r} takes count=, and no noise=")
+        variance = None if noise is None else self._shapes.noise(noise, *shape)
+        return variance, None if count is None else self._shapes.count(count, *shape)
+
+    def _checked(
+        self,
+        rewards: Tensor,
+        noise: Tensor | None,
+        count: Tensor | None,
+        told: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Their columns of the ledger, once the model has accepted those that are `told`."""
+        values, counts, own = (
+            rewards.numpy(force=True),
+            _host(count),
+            slice(None) if told is None else told,
+        )
+        self.gp.check(values[own], None if counts is None else counts[own])
+        return outcomes_of(values, _host(noise), counts)
+
     def _given(self, context: Any, n: int | None = None) -> tuple[Progress, Tensor | None]:
         """The first trial settles how many numbers a context has."""
         contexts = None if context is None else self._shapes.context(context, n).detach()
@@ -477,6 +515,18 @@ class Bandit:
         if self._ledger.size:
             raise ValueError(f"this bandit's contexts have {expected} numbers, not {given}")
         return self._started(self.policy, self.repeats, given), contexts
+
+    @_exclusive
+    def _predicting(self, context: Any) -> tuple[Progress, Tensor | None]:
+        """As `_given`, with the fit that predictions need made outside the caller's gradients."""
+        progress, contexts = self._given(context)
+        _ = progress.state.predictor
+        return progress, contexts
+
+    @_exclusive
+    def _posteriors(self, context: Any) -> Iterator[Posterior]:
+        (_, state, _), contexts = self._given(context)
+        return (own.at(_only(contexts), state.rounds + 1) for own in state.predictor.posteriors())
 
     @_exclusive
     def _score(self, context: Any) -> tuple[Posterior, Callable[[Tensor], Tensor]]:

@@ -17,8 +17,8 @@ from torchbandit.tensors import as_scalar
 if TYPE_CHECKING:
     import pandas as pd
 
-STATUS, REWARD, NOISE, ARM, POINT = range(5)
-_STORED = {"state": STATUS, "reward": REWARD, "noise": NOISE, "arm": ARM}
+STATUS, REWARD, NOISE, COUNT, ARM, POINT = range(6)
+_STORED = {"state": STATUS, "reward": REWARD, "noise": NOISE, "count": COUNT, "arm": ARM}
 
 
 class Status(IntEnum):
@@ -30,17 +30,20 @@ class Status(IntEnum):
     CANCELLED = 3
 
 
-_OPENED = np.array([Status.PENDING, np.nan, np.nan, np.nan])
-CANCELLED = np.array([[Status.CANCELLED, np.nan, np.nan]])
+_OPENED = np.array([Status.PENDING, np.nan, np.nan, np.nan, np.nan])
+CANCELLED = np.array([[Status.CANCELLED, np.nan, np.nan, np.nan]])
 
 
 def outcomes_of(
-    rewards: Float[np.ndarray, "*shape"], noise: np.ndarray | None
-) -> Float[np.ndarray, "*shape 3"]:
+    rewards: Float[np.ndarray, "*shape"],
+    noise: np.ndarray | None = None,
+    count: np.ndarray | None = None,
+) -> Float[np.ndarray, "*shape 4"]:
     """The first columns of trials that were told these."""
     outcomes = np.empty((*rewards.shape, ARM))
     outcomes[..., STATUS] = Status.FAILED.value - is_reward(rewards)
     outcomes[..., REWARD], outcomes[..., NOISE] = rewards, np.nan if noise is None else noise
+    outcomes[..., COUNT] = np.nan if count is None else count
     return outcomes
 
 
@@ -54,8 +57,8 @@ class Pending(NamedTuple):
 class Ledger(NamedTuple):
     """A `[trials, B, columns]` table on the host; a trial's id is its place in it.
 
-    The columns are the status, the reward, its known noise variance, the arm (each NaN where there
-    is none), then the action and its context.
+    The columns are the status, the reward, its known noise variance, its count, the arm (each NaN
+    where there is none), then the action and its context.
 
     A ledger never changes. The next one shares its buffer, but writes only where this one does not
     read: past `size`, and in the trials that are `pending`.
@@ -98,6 +101,8 @@ class Ledger(NamedTuple):
     @staticmethod
     def from_arrays(arrays: dict[str, np.ndarray], messages: dict[int, str]) -> "Ledger":
         """Without `pending`, which only an engine can fill in."""
+        # Format 1 has no counts.
+        arrays = {"count": np.full_like(arrays["reward"], np.nan)} | arrays
         columns = [arrays[name][..., None] for name in _STORED]
         table = np.concatenate([*columns, arrays["x"], arrays["context"]], -1)
         return Ledger(table, len(table), {}, messages)
@@ -113,7 +118,7 @@ class Ledger(NamedTuple):
         self,
         points: Float[np.ndarray, "B n columns"],
         arm: np.ndarray | None,
-        outcomes: Float[np.ndarray, "B n 3"],
+        outcomes: Float[np.ndarray, "B n 4"],
     ) -> "Ledger":
         """With n more trials, which are finished."""
         buffer, size = self._extended(points, arm), self.size + points.shape[1]
@@ -121,7 +126,7 @@ class Ledger(NamedTuple):
         return self._replace(buffer=buffer, size=size)
 
     def settled(
-        self, number: int, where: Bool[np.ndarray, " B"] | None, outcomes: Float[np.ndarray, "#B 3"]
+        self, number: int, where: Bool[np.ndarray, " B"] | None, outcomes: Float[np.ndarray, "#B 4"]
     ) -> "Ledger":
         """With a trial told or cancelled in the problems `where` says, by default all."""
         pending = self.pending.copy()
@@ -191,8 +196,9 @@ class Ledger(NamedTuple):
             for place, column in enumerate(table[:, POINT + space.dimension :].T)
         }
         outcome["reward"] = table[:, REWARD]
-        if not np.isnan(table[:, NOISE]).all():
-            outcome["noise"] = table[:, NOISE]
+        for name, column in (("noise", NOISE), ("count", COUNT)):
+            if not np.isnan(table[:, column]).all():
+                outcome[name] = table[:, column]
         names = np.array([state.name.lower() for state in Status])
         outcome["state"] = names[table[:, STATUS].astype(np.int64)]
         if self.messages:

@@ -11,7 +11,17 @@ from torch import Tensor
 from torchbandit.data import Data, is_reward
 from torchbandit.descriptions import Arrays
 from torchbandit.engine import Engine, State
-from torchbandit.live.ledger import ARM, NOISE, POINT, REWARD, STATUS, Ledger, Pending, Status
+from torchbandit.live.ledger import (
+    ARM,
+    COUNT,
+    NOISE,
+    POINT,
+    REWARD,
+    STATUS,
+    Ledger,
+    Pending,
+    Status,
+)
 from torchbandit.policies import memory
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Actions
@@ -123,7 +133,12 @@ def _trials(engine: Engine, table: np.ndarray, rewarded: bool = True) -> Data:
     else:
         actions = space.identify(own[..., POINT:end])[1]
     contexts = own[..., end:] if engine.contexts else None
-    rows, noise = engine.rows(engine.initial(), actions, contexts, unasked=True), own[..., NOISE]
+    rows = engine.rows(engine.initial(), actions, contexts, unasked=True)
     if not rewarded:
         return rows
-    return engine.rewarded(rows, own[..., REWARD], None if noise.isnan().all() else noise)
+    noise, count = (
+        None if own[..., column].isnan().all() else own[..., column] for column in (NOISE, COUNT)
+    )
+    return engine.rewarded(
+        rows, own[..., REWARD], noise, None if count is None else count.nan_to_num(1.0)
+    )

@@ -25,6 +25,10 @@ class Shapes:
     def size(self) -> int:
         return self.problems or 1
 
+    @property
+    def problem_index(self) -> int | slice:
+        return 0 if self.problems is None else slice(None)
+
     def for_user(self, values: Tensor) -> Tensor:
         return values[0] if self.problems is None else values
 
@@ -46,6 +50,16 @@ class Shapes:
             noise.expand(self.size, *shape or (1,))
             if not noise.dim()
             else self.each(noise, "noise", *shape)
+        )
+
+    def count(self, values: Any, *shape: int) -> Float[Tensor, "B ..."]:
+        count = as_double(values, "count", self.device)
+        if not ((count >= 0) & (count < 1e150)).all():
+            raise ValueError("count must be finite and not negative")
+        return (
+            count.expand(self.size, *shape or (1,))
+            if not count.dim()
+            else self.each(count, "count", *shape)
         )
 
     def mask(self, where: Any) -> Bool[Tensor, "B 1"]:

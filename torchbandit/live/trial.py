@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torchbandit.predictions import Interval, Prediction
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Domain
 from torchbandit.spaces.mixed import Space
@@ -55,10 +56,15 @@ class Trial(Action):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Best(Action):
-    """The action with the best posterior mean, and the posterior of its noiseless reward."""
+    """The action with the best expected reward, and the `mean` and `std` of that reward."""
 
     mean: Tensor
     std: Tensor
+    prediction: Prediction = field(repr=False)
+
+    def interval(self, level: float = 0.95) -> Interval:
+        """`(low, high)`, which hold this action's expected reward with probability `level`."""
+        return self.prediction.interval(level)
 
 
 def _has_own_names(space: Domain) -> bool:

@@ -18,6 +18,7 @@ from torchbandit.live.ledger import REWARD
 from torchbandit.live.trial import Action, Best
 from torchbandit.live.trials import Trials, pool
 from torchbandit.policies.base import Policy
+from torchbandit.policies.find_best import FindBest
 from torchbandit.spaces.base import Domain
 from torchbandit.tensors import as_count
 
@@ -67,6 +68,7 @@ def minimize(
             keywords for a `Space` or for arms from a DataFrame, and otherwise an arm's name or
             number.
         rounds: How many trials in all, those that fail and those in the checkpoint included.
+        policy: `FindBest()` by default.
         design: The first points, such as `tb.designs.Given(settings)` to start from your own.
         repeats: By default no action is run twice until every one has been run. With a very noisy
             loss on few actions, true lets the policy repeat the promising ones sooner.
@@ -112,6 +114,7 @@ def _fresh(
 ) -> Bandit:
     # An action whose reward has drifted is not the same action again.
     repeats = repeats or bool(getattr(model, "forgetting", None))
+    policy = FindBest() if policy is None else policy
     return Bandit(space, policy, model, None, device, seed, minimize, repeats, design=design)
 
 

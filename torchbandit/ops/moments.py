@@ -21,7 +21,7 @@ LEAST_VARIANCE = 1e-16
 class Expansion(NamedTuple):
     """With q = offset + scale · x, and c the correlations between q and `points`:
 
-    mean(x) = level + Σ curvature · q² + c · coefficients
+    mean(x) = level + c · coefficients
     std(x) = √(outputscale - outputscale² · |whitener c|²)
     """
 
@@ -29,7 +29,6 @@ class Expansion(NamedTuple):
     scale: Float[Tensor, "B 1 d"]
     points: Float[Tensor, "B n d"]
     level: Float[Tensor, "B 1"]
-    curvature: Float[Tensor, "B 1 d"]
     coefficients: Float[Tensor, "B 1 n"]
     outputscale: Float[Tensor, "B 1"]
     whitener: Float[Tensor, "B n n"]
@@ -100,7 +99,7 @@ class _Evaluator:
     ) -> None:
         self.expansion, self.profile, self.alpha = expansion, profile, alpha
         self.unit = profile.slope_unit
-        self.bend, self.column = expansion.curvature.mT, expansion.coefficients.mT
+        self.column = expansion.coefficients.mT
         if alpha is not None:
             self.outputscale = expansion.outputscale.unsqueeze(-1)
             self.inverse_scale = self.outputscale.reciprocal()
@@ -119,10 +118,10 @@ class _Evaluator:
 
     def __call__(self, x: Tensor, gradient: bool) -> tuple[Tensor, Any, Any]:
         """The mean less its level and std / outputscale, each `[B, m, 1]`, and the gradient."""
-        offset, scale, points, _, curvature, coefficients, _, _ = self.expansion
+        offset, scale, points, _, coefficients, _, _ = self.expansion
         query = torch.addcmul(offset, x, scale)
         correlation, slope = evaluate(self.profile, quick_distance(query, points, self.profile))
-        mean = torch.bmm(correlation, self.column).baddbmm_(query * query, self.bend)
+        mean = torch.bmm(correlation, self.column)
         spread = None
         if self.alpha is not None:
             if gradient:
@@ -141,6 +140,8 @@ class _Evaluator:
         else:
             whitened *= self.weight / spread
             weights = self.triangle.subtracted(coefficients, whitened).mul_(slope)
-        bent = torch.add(curvature, weights.sum(-1, True), alpha=self.unit).mul_(query)
-        slopes = bent.baddbmm_(weights, points, beta=2, alpha=-2 * self.unit).mul_(scale)
+        pulled = query.mul_(weights.sum(-1, True))
+        slopes = pulled.baddbmm_(weights, points, beta=2 * self.unit, alpha=-2 * self.unit).mul_(
+            scale
+        )
         return mean, spread, slopes

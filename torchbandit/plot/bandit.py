@@ -175,12 +175,17 @@ def _band(axes: Axes, side: Side, places: np.ndarray, band: np.ndarray) -> None:
     mean, low, high = band
     if side.labels:
         axes.errorbar(
-            places, mean, abs(band[1:] - mean), fmt="D", color=style.BLUE, label="mean ± 2 sd"
+            places,
+            mean,
+            abs(band[1:] - mean),
+            fmt="D",
+            color=style.BLUE,
+            label="prediction, with 95% interval",
         )
         return
-    axes.plot(places, mean, color=style.BLUE, label="mean")
+    axes.plot(places, mean, color=style.BLUE, label="prediction")
     axes.fill_between(
-        places, low, high, color=style.BLUE, alpha=style.BAND_OPACITY, lw=0, label="± 2 sd"
+        places, low, high, color=style.BLUE, alpha=style.BAND_OPACITY, lw=0, label="95% interval"
     )
 
 

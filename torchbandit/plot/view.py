@@ -10,7 +10,6 @@ from torchbandit.live.bandit import Bandit
 from torchbandit.live.ledger import POINT, REWARD, STATUS, Status
 from torchbandit.live.tune import Result
 from torchbandit.plot.sides import sides_of
-from torchbandit.protocols import Prediction
 
 
 class View:
@@ -41,12 +40,11 @@ class View:
 
     @torch.no_grad()
     def band(self, x: np.ndarray) -> np.ndarray:
-        """The mean and two deviations below and above it, each carried back through any warp."""
-        fitted = self.bandit.posterior(self.context)
-        mean, std = fitted(self.bandit._queries(fitted, x))
-        levels = [Prediction(mean + k * self.sign * std, std) for k in (0, -2, 2)]
-        values = [fitted.in_reward_units(level).mean[self.problem] for level in levels]
-        return torch.stack(values).numpy(force=True)
+        """The median of the expected reward, and the ends of its 95% interval."""
+        prediction = self.bandit.predict(x, context=self.context)
+        # Beside a cliff the mean can lie outside the interval.
+        ends = prediction.interval(1e-9).low, *prediction.interval(0.95)
+        return np.stack([self._own(values) for values in ends])
 
     @torch.no_grad()
     def modelled_mean(self, x: np.ndarray) -> np.ndarray:

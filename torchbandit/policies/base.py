@@ -21,6 +21,9 @@ class Policy:
 
     # Whether the posterior's variance shrinks at pending actions, as in GP-BUCB.
     anticipates: ClassVar[bool] = True
+    # Whether it shrinks as if their rewards will have no noise, and no pending arm is played again
+    # while there are others.
+    avoids_pending: ClassVar[bool] = False
     # Without a model there is no fit, and the posterior is the prior.
     uses_model: ClassVar[bool] = True
     # What `round.maximize` calls.

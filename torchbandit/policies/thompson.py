@@ -11,6 +11,7 @@ from torchbandit.spaces.base import Actions
 from torchbandit.tensors import as_count
 
 DEFAULT_CANDIDATES = 512
+FIRST_SPREAD, HALF_WAY = 0.7, 10_000
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,19 @@ class Thompson(Maximizing):
     With `candidates`, the draw is joint on that many points. Otherwise it is exact on all arms
     where it can be, a differentiable path for an RBF or Matérn kernel, and joint on 512 candidates
     for any other.
+
+    `spread` multiplies the draw's distance from the posterior mean. By default it is 1, except
+    under a learned model of clicks or counts. A reading there says so little that exact draws
+    explore for thousands of rounds, so it starts at 0.7 and is half-way to 1 by round 10,000.
     """
 
     candidates: int | None = None
+    spread: float | None = None
     anticipates = False
 
     def __post_init__(self) -> None:
+        if self.spread is not None and not 0 < self.spread < math.inf:
+            raise ValueError(f"spread must be positive and finite, not {self.spread!r}")
         if (
             self.candidates is not None
             and as_count(self.candidates, "candidates") > MOST_JOINT_POINTS
@@ -35,7 +43,7 @@ class Thompson(Maximizing):
             )
 
     def score(self, posterior: Posterior, round: Round) -> Score:
-        return posterior.sample_path(round.stream.child("draw"))
+        return posterior.sample_path(round.stream.child("draw"), self._spread(posterior, round))
 
     def joint_points(self, posterior: Posterior) -> int:
         arms = math.inf if posterior.arms is None else posterior.arms.shape[1]
@@ -49,8 +57,18 @@ class Thompson(Maximizing):
         if posterior.can_sample_arms and (
             whole or (self.candidates or 0) >= (round.space.size or 0)
         ):
-            return round.pick(round.all_arms, posterior.sample_arms(stream).squeeze(1))
-        if whole and posterior.can_sample_paths:
+            candidates, draw = round.all_arms, posterior.sample_arms(stream)
+        elif whole and posterior.can_sample_paths:
             return super().choose(posterior, round)
-        candidates = round.candidates(self.candidates or DEFAULT_CANDIDATES)
-        return round.pick(candidates, posterior.sample(candidates.x, stream).squeeze(1))
+        else:
+            candidates = round.candidates(self.candidates or DEFAULT_CANDIDATES)
+            draw = posterior.sample(candidates.x, stream)
+        values = draw.squeeze(1)
+        if (spread := self._spread(posterior, round)) != 1:
+            values = posterior(candidates.x).mean.lerp(values, spread)
+        return round.pick(candidates, values)
+
+    def _spread(self, posterior: Posterior, round: Round) -> float:
+        if self.spread is None and posterior.learns and posterior.models_counts:
+            return 1 - (1 - FIRST_SPREAD) / (1 + round.t / HALF_WAY)
+        return self.spread or 1.0

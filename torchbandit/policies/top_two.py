@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 
 from torchbandit.policies.base import Policy
-from torchbandit.protocols import Posterior, Prediction
+from torchbandit.protocols import Posterior
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Actions
 from torchbandit.tensors import take
 
 REDRAWS, CANDIDATES = 15, 256
+NUDGE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,10 @@ class TopTwoThompson(Policy):
         leader = draws[:, 0].argmax(1, keepdim=True)
         mean, std = posterior(candidates.x)
         std, level = std.clamp_min(1e-100), mean.gather(1, leader)
-        slope = posterior.in_reward_units(Prediction(level, torch.ones_like(level))).std
-        margin = self.tolerance / slope
+        margin = torch.zeros_like(level)
+        if self.tolerance:
+            slope = (posterior.reward_at(level + NUDGE) - posterior.reward_at(level)).abs() / NUDGE
+            margin = self.tolerance / slope.clamp_min(1e-300)
 
         beaten = draws.amax(2) > take(draws.mT, leader).squeeze(1) + margin
         upset, first = beaten.max(1, keepdim=True)

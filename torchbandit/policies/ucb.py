@@ -17,10 +17,6 @@ from torchbandit.score import Score
 from torchbandit.search.round import Round
 from torchbandit.tensors import as_double
 
-STALLED_ALPHA, STALLED_WITHIN = 4.0, 5e-3
-# The evenness of rewards at which the raise starts, and at which it is whole.
-HEAVY_TAIL, NO_TAIL = 0.35, 0.58
-
 
 class Schedule(ABC):
     """An alpha that needs more than the round number, such as the space or the posterior."""
@@ -31,35 +27,24 @@ class Schedule(ABC):
 
 @dataclass(frozen=True)
 class DefaultAlpha(Schedule):
-    """√(1.7² + 2 log(1 + t/200)), which is modest at first and √(2 log t) in the long run.
+    """√(1.9² + 2 log(1 + t/200)), which is modest at first and √(2 log t) in the long run.
 
     A learned model can be confidently wrong about a region that it has not seen, and no logarithm
     outgrows that. So under such a model some rounds are bolder.
 
     Args:
         bold_rounds: Whether 2√t of the first t rounds are bolder, and in the end explore purely.
-        after_stall: Whether alpha rises in every second round of a run that has stalled on one
-            summit. Under a heavy tail it does not, since one look at a far corner can cost more
-            than the whole run so far.
     """
 
     bold_rounds: bool = True
-    after_stall: bool = True
 
     def at(self, t: int, learns: bool) -> float:
-        alpha = math.sqrt(1.7**2 + 2 * math.log1p(t / 200))
+        alpha = math.sqrt(1.9**2 + 2 * math.log1p(t / 200))
         bold = learns and self.bold_rounds and math.isqrt(4 * t) > math.isqrt(4 * (t - 1))
         return alpha * math.exp(min((t / 150) ** 2, 15)) if bold else alpha
 
     def alpha(self, round: Round) -> float | Float[Tensor, "B 1"]:
-        posterior = round.posterior
-        alpha = self.at(round.t, posterior.learns)
-        may_stall = self.after_stall and posterior.learns and round.space.grid is None
-        if round.t % 2 or alpha >= STALLED_ALPHA or not may_stall:
-            return alpha
-        slope = (STALLED_ALPHA - alpha) / (NO_TAIL - HEAVY_TAIL)
-        raised = posterior.stall(4, STALLED_WITHIN) * slope + (alpha - slope * HEAVY_TAIL)
-        return raised.clamp(alpha, STALLED_ALPHA)
+        return self.at(round.t, round.posterior.learns)
 
 
 @dataclass(frozen=True)

@@ -27,11 +27,13 @@ class Maximizer:
         candidates: How many points are screened. By default 160, or 384 above 12 features.
         steps: Evaluations in each climb. By default 7 + d/4, and twice that for a plain function.
         avoid_failures: Whether scores are lowered near trials that have failed.
+        excuse_failures: Whether lone failures count for less where they seem to come by chance.
     """
 
     candidates: int | None = None
     steps: int | None = None
     avoid_failures: bool = True
+    excuse_failures: bool = True
 
     def __post_init__(self) -> None:
         for name, least in (("candidates", 1), ("steps", 2)):

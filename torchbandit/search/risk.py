@@ -5,9 +5,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchbandit.data import Data
+from torchbandit.ops.chunks import in_chunks
 from torchbandit.ops.median import nanmedian
 from torchbandit.ops.profiles import expanded_square
 from torchbandit.score import Points, Score, Values
+
+# A place's own share is mixed with the overall rate, so that no outcome is impossible.
+LOCAL_WEIGHT = 0.85
+# Of chance, for each feature: the more there are, the more a failing region's edge looks like it.
+PRIOR_LOG_ODDS = -1.5
+# Chance excuses about one failure within this distance, and no cluster of them.
+RADIUS = 0.1
 
 
 class Risk:
@@ -21,7 +29,8 @@ class Risk:
     Args:
         unit: The width of each action feature that counts as far.
         optimism: The share is lowered by √(optimism / trials nearby), as in a confidence bound.
-            Nothing can close in on an arm, so this is what gives it another try.
+            Nothing can close in on an arm, so this is what gives it another try. With None, lone
+            failures are excused as far as they come by chance, lest they wall off a region.
     """
 
     def __init__(
@@ -29,12 +38,11 @@ class Risk:
         successes: Data,
         failures: Data,
         unit: float,
-        optimism: float,
+        optimism: float | None,
     ) -> None:
         counts, features = successes.count, failures.x.shape[-1]
         failed = torch.cat([counts * 0, failures.count], 1)
         self._counts = torch.stack([failed, torch.cat([counts, failures.count], 1)], -1)
-        self._optimism = optimism
         tried = torch.cat([successes.x, failures.x], 1) - 0.5
         # Distance counts most in the features that are to blame, so that a rate which diverges
         # is avoided whatever the other parameters are.
@@ -46,17 +54,44 @@ class Risk:
         self._points = tried * self._scale
         # One imagined success at a typical distance leaves unexplored regions open.
         self._doubt = (features / 6) ** -2
+        self._optimism = optimism or 0.0
+        self._chance = self._by_chance() if optimism is None else None
 
     def __call__(self, x: Points) -> Values:
         squared = expanded_square((x - 0.5) * self._scale, self._points)
         weights = (squared.clamp_min(0) + 1e-12) ** -2
         failed, tried = torch.bmm(weights, self._counts).unbind(-1)
         success = ((tried - failed).clamp_min(0) + self._doubt) / (tried + self._doubt)
-        if not self._optimism:
+        if not self._optimism and self._chance is None:
             return -success.log()
         nearest = (weights * (self._counts[:, None, :, 1] > 0)).amax(-1)
-        bonus = (self._optimism * nearest / tried.clamp_min(1e-300)).sqrt()
+        bonus = (nearest / tried.clamp_min(1e-300)).sqrt()
+        if self._chance is None:
+            bonus = bonus * self._optimism**0.5
+        else:
+            cluster = torch.bmm((squared / -(RADIUS**2)).exp(), self._counts)[..., 0]
+            bonus = bonus * self._chance / cluster.clamp_min(1).square()
         return -(success + bonus).clamp_max(1).log()
+
+    def _by_chance(self) -> Float[Tensor, "B 1"]:
+        """The probability that one rate for all places is the truth, and not their own shares.
+
+        Each model is scored on how it predicts every action's trials from those of the others.
+        """
+
+        def around(x: Tensor, points: Tensor, counts: Tensor) -> list[Tensor]:
+            squared = expanded_square(x, points)
+            return [torch.bmm((squared**-2).where(squared > 1e-12, 0), counts)]
+
+        points, (failed, tried) = self._points, self._counts.unbind(-1)
+        (near,) = in_chunks(around, (points,), (points, self._counts), points.shape[1])
+        rate = failed.sum(1, keepdim=True) / tried.sum(1, keepdim=True).clamp_min(1)
+        share = rate.lerp(near[..., 0] / near[..., 1].clamp_min(1e-300), LOCAL_WEIGHT)
+        one, own = (
+            (failed.xlogy(p) + (tried - failed).xlogy(1 - p)).sum(1, keepdim=True)
+            for p in (rate, share)
+        )
+        return (one - own + PRIOR_LOG_ODDS * points.shape[-1]).sigmoid()
 
     def price(self, values: Values) -> Float[Tensor, "B 1"]:
         """Enough, in this score's units, to drop the best candidate below most of the others."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,9 +21,6 @@ from torchbandit.spaces.base import Actions, Domain, point_key
 from torchbandit.spaces.mixed import Space
 from torchbandit.streams import Batch, Stream
 from torchbandit.tensors import as_double, take
-
-# A recommendation that has not been tried must be about this sure to succeed.
-NEGLIGIBLE_RISK = 1e-3
 
 
 class NoArmsError(ValueError):
@@ -77,21 +74,6 @@ class Round:
     def maximize(self, score: Callable[[Points], Values]) -> Actions:
         """The playable action with the highest score, kept clear of past failures."""
         return self.maximizer(score if isinstance(score, Score) else Score(score), self)
-
-    def recommend(self) -> Actions:
-        """The highest posterior mean or, if that might fail, the best action that has succeeded."""
-        mean = self.posterior.bound(0.0)
-        # No later round will finish this climb.
-        mean.patience = 3
-        top = replace(self, failures=None).maximize(mean)
-        if self.failures is None:
-            return top
-        rows = self.posterior.rows
-        x = torch.cat([top.x.unsqueeze(1), rows.x], 1)
-        arm = None if top.arm is None else torch.cat([top.arm.unsqueeze(1), rows.arm], 1)
-        safe = self._risk_with(optimism=0)(x[:, :1]) < NEGLIGIBLE_RISK
-        values = mean(x).where(torch.cat([safe, rows.present & ~safe], 1), -torch.inf)
-        return self.pick(Actions(x, arm), values, cautious=False)
 
     @property
     def all_arms(self) -> Actions:
@@ -172,9 +154,11 @@ class Round:
     @cached_property
     def risk(self) -> Risk:
         """Once there has been time to try every action, failed ones get a few more tries."""
-        return self._risk_with(math.log(max(self.t / (self.space.size or math.inf), 1)))
+        if (size := self.space.size) is None:
+            return self.risk_with(None if self.maximizer.excuse_failures else 0)
+        return self.risk_with(math.log(max(self.t / size, 1)))
 
-    def _risk_with(self, optimism: float) -> Risk:
+    def risk_with(self, optimism: float | None) -> Risk:
         assert self.failures is not None
         unrelated = isinstance(self.space, Arms) and not self.space.has_features
         successes = self.data if self.lagging else self.posterior.rows

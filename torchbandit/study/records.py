@@ -12,7 +12,8 @@ from torch import Tensor
 from torchbandit.data import Data
 from torchbandit.engine import Engine, State
 from torchbandit.policies.base import Policy
-from torchbandit.protocols import Context, Posterior, Prediction
+from torchbandit.predictions import Prediction
+from torchbandit.protocols import Context, Posterior
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Actions
 from torchbandit.tensors import DOUBLE, as_double

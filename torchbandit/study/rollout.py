@@ -21,6 +21,9 @@ from torchbandit.study.pending import Pending, arrived
 from torchbandit.study.records import Decision, Record, listen_to_alpha
 from torchbandit.tensors import as_double, kept
 
+# On a GPU, rewards are checked against the likelihood in the first rounds only, since that waits.
+CHECKED_ROUNDS = 8
+
 
 class Outcome(NamedTuple):
     play: Play
@@ -96,7 +99,7 @@ class Rollout:
         # sets this must discard the run if one happens.
         self.assumes_success = False
         self._alphas: list[Tensor | float] | None = None
-        self._asynchronous = False
+        self._asynchronous, self._checks_rewards = False, not model.likelihood_part.is_additive
 
     @cached_property
     def problems(self) -> Problems:
@@ -134,7 +137,7 @@ class Rollout:
         self._wait_until(0)
         engine, t = self.engine, self.state.rounds + 1
         context = self.problems.context(t)
-        actions = engine.recommend(self.state, engine.posterior(self.state, context))
+        actions = engine.recommend(self.state, context)
         return Rollout.outcome(self, actions, t, context)
 
     def outcome(self, actions: Actions, t: int, context: Tensor | None) -> Outcome:
@@ -145,6 +148,8 @@ class Rollout:
     def _start(self, outcome: Outcome, actions: Actions) -> Tensor | None:
         context, reward, duration = outcome.play.context, outcome.reward, outcome.duration
         contexts = None if context is None else context.unsqueeze(1)
+        if self._checks_rewards and (reward.is_cpu or outcome.play.t <= CHECKED_ROUNDS):
+            self.engine.model.check(reward.numpy(force=True), None)
         if self.assumes_success and outcome.succeeded is not None:
             reward = kept(reward, outcome.succeeded, 0.0)
         return self.pending.add(

@@ -38,7 +38,6 @@ def _expansion(draw: Draw, d: int) -> Expansion:
         scale=scale,
         points=(draw(PROBLEMS, ROWS, d) - 0.5) * scale,
         level=draw(PROBLEMS, 1),
-        curvature=draw(PROBLEMS, 1, d),
         coefficients=draw(PROBLEMS, 1, ROWS) - 0.5,
         outputscale=0.5 + draw(PROBLEMS, 1),
         whitener=_whitener(draw),

@@ -57,7 +57,7 @@ def _correlations(query, x, offset, scale, points, here, m, rows, n, d, PROFILE:
 @triton.jit
 def _evaluate(
     x, here, m, alpha, problem, scratch,
-    offset, scale, points, level, curvature, coefficients, outputscale, whitener,
+    offset, scale, points, level, coefficients, outputscale, whitener,
     n, d, problem_stride, row_stride,
     PROFILE: tl.constexpr, SLOPE_UNIT: tl.constexpr, STD: tl.constexpr, GRADIENT: tl.constexpr,
     FEATURES: tl.constexpr, ROWS: tl.constexpr,
@@ -67,7 +67,7 @@ def _evaluate(
     POINTS: tl.constexpr = here.shape[0]
     features, within = tl.arange(0, FEATURES), tl.arange(0, ROWS)
     points, coefficients = points + problem * n * d, coefficients + problem * n
-    offset, scale, curvature = offset + problem * d, scale + problem * d, curvature + problem * d
+    offset, scale = offset + problem * d, scale + problem * d
     whitener += problem * problem_stride
     # For each tile of observations: its correlations, their slopes, and their whitened form.
     AREA: tl.constexpr = POINTS * ROWS
@@ -106,11 +106,10 @@ def _evaluate(
             if GRADIENT:
                 tl.store(scratch + (3 * tile + 2) * AREA + cell, whitened)
 
-    bent = line(curvature, features, d).to(dtype) * query
-    mean += tl.sum(bent * query, 1) + tl.load(level + problem).to(dtype)
+    mean += tl.load(level + problem).to(dtype)
     size = tl.load(outputscale + problem).to(dtype)
     std = tl.sqrt(size * tl.maximum(1 - size * explained, tl.full([1], LEAST_VARIANCE, dtype)))
-    gradient = bent
+    gradient = query
     if GRADIENT:
         tl.debug_barrier()
         boldness = (alpha * size * size / std)[:, None]
@@ -129,7 +128,7 @@ def _evaluate(
             weights *= tl.load(scratch + (3 * tile + 1) * AREA + cell)
             total += tl.sum(weights, 1)
             pulled = product(weights, block(points, columns, n, features, d, d), pulled)
-        pulled = bent + (total[:, None] * query - pulled) * number(SLOPE_UNIT, query)
+        pulled = (total[:, None] * query - pulled) * number(SLOPE_UNIT, query)
         gradient = 2 * pulled * line(scale, features, d)
     return mean, std, gradient
 
@@ -147,7 +146,7 @@ SIZES = ["m", "alpha_stride", "n", "d", "problem_stride", "row_stride"]
 @triton.jit(do_not_specialize=SIZES)
 def _moments(
     x, alpha, mean_out, std_out, gradient_out, scratch, m, alpha_stride,
-    offset, scale, points, level, curvature, coefficients, outputscale, whitener,
+    offset, scale, points, level, coefficients, outputscale, whitener,
     n, d, problem_stride, row_stride,
     PROFILE: tl.constexpr, SLOPE_UNIT: tl.constexpr, FEATURES: tl.constexpr,
     POINTS: tl.constexpr, ROWS: tl.constexpr, STD: tl.constexpr, GRADIENT: tl.constexpr,
@@ -156,7 +155,7 @@ def _moments(
     weight = tl.load(alpha + (problem * m + here) * alpha_stride, here < m, 0.0)
     mean, std, gradient = _evaluate(
         x + problem * m * d, here, m, weight, problem, scratch,
-        offset, scale, points, level, curvature, coefficients, outputscale, whitener,
+        offset, scale, points, level, coefficients, outputscale, whitener,
         n, d, problem_stride, row_stride, PROFILE, SLOPE_UNIT, STD, GRADIENT, FEATURES, ROWS,
     )  # fmt: skip
     tl.store(mean_out + problem * m + here, mean, here < m)
@@ -169,7 +168,7 @@ def _moments(
 @triton.jit(do_not_specialize=[*SIZES, "steps"])
 def _ascend_bound(
     x, alpha, lower, upper, step_scale, best_x, best_out, trail, scratch, m, alpha_stride, steps,
-    offset, scale, points, level, curvature, coefficients, outputscale, whitener,
+    offset, scale, points, level, coefficients, outputscale, whitener,
     n, d, problem_stride, row_stride,
     PROFILE: tl.constexpr, SLOPE_UNIT: tl.constexpr, FEATURES: tl.constexpr,
     POINTS: tl.constexpr, ROWS: tl.constexpr,
@@ -189,7 +188,7 @@ def _ascend_bound(
         tl.debug_barrier()
         mean, std, gradient = _evaluate(
             current, here, m, weight, problem, scratch,
-            offset, scale, points, level, curvature, coefficients, outputscale, whitener,
+            offset, scale, points, level, coefficients, outputscale, whitener,
             n, d, problem_stride, row_stride, PROFILE, SLOPE_UNIT, True, True, FEATURES, ROWS,
         )  # fmt: skip
         point, value = block(current, here, m, features, d, d), mean + weight * std

@@ -1,0 +1,169 @@
+"""What the default model reports can be believed, and `FindBest` finds the highest peak."""
+
+import math
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+import torchbandit as tb
+from benchmarks import coverage
+
+LINE, CUBE = tb.Box([0], [1]), tb.Box([0] * 3, [1] * 3)
+
+
+def played(bandit, rounds, f):
+    for _ in range(rounds):
+        trial = bandit.ask()
+        bandit.tell(trial, f(trial.x.cpu()))
+    return bandit
+
+
+@pytest.mark.parametrize("kind", ["much noise", "0/1", "contexts"])
+def test_intervals_cover_after_few_rounds(kind, monkeypatch):
+    monkeypatch.setattr(coverage, "CHECKED_ROUNDS", (10, 25))
+    means = coverage.summary(coverage.measure("tuning", only=[kind]))
+    assert (means[["coverage at best", "coverage at random"]] >= 0.8).all(axis=None), means
+
+
+@pytest.mark.parametrize("minimize", [False, True])
+def test_under_a_known_prior_the_interval_is_the_normal_one(minimize, device):
+    bandit = tb.Bandit(LINE, model=tb.GP(noise=0.1, learn=False), minimize=minimize, device=device)
+    bandit.observe([0.2, 0.7], [1, -2])
+    for prediction in (bandit.predict([0.1, 0.5]), bandit.best()):
+        expected = stats.norm.interval(0.8, prediction.mean.cpu(), prediction.std.cpu())
+        np.testing.assert_allclose(torch.stack(prediction.interval(0.8)).cpu(), expected)
+    with pytest.raises(ValueError, match=r"such as 0\.95"):
+        bandit.best().interval(95)
+
+
+def test_intervals_are_nested_keep_their_shapes_and_survive_pickling(device):
+    bandit = played(
+        tb.Bandit(CUBE, problems=2, minimize=True, device=device), 9, lambda x: x.sum(1)
+    )
+    prediction, best = bandit.predict(np.eye(3)), pickle.loads(pickle.dumps(bandit.best()))
+    for each, shape in ((prediction, (2, 3)), (best, (2,))):
+        (low, high), (lower, higher) = each.interval(0.5), each.interval()
+        assert low.shape == each.mean.shape == shape
+        assert ((lower < low) & (low < high) & (high < higher)).all()
+
+
+def test_a_problems_interval_does_not_depend_on_the_others():
+    x, y = np.linspace(0, 1, 9), np.random.default_rng(0).normal(size=(3, 9))
+    alone, batch = tb.Bandit(LINE), tb.Bandit(LINE, problems=3)
+    alone.observe(x, y[1])
+    batch.observe(x, y)
+    expected = torch.stack(alone.predict([0.3]).interval())
+    torch.testing.assert_close(torch.stack(batch.predict([0.3]).interval())[:, 1], expected)
+
+
+@pytest.mark.parametrize("pulls", [1, 30])
+def test_equal_readings_of_an_arm_are_no_proof_against_noise(pulls):
+    bandit = tb.Bandit(tb.Arms(2))
+    bandit.observe([0] * 300 + [1] * pulls, [0.5] * 300 + [0.0] * pulls)
+    assert bandit.predict().interval().high[1] > 0.1 / pulls**0.5
+
+
+@pytest.mark.parametrize("size", [0.55, -30, -1e6, -1e30])
+@pytest.mark.parametrize("late", [False, True])
+def test_a_reading_counts_at_its_own_size_and_its_action_is_not_recommended(size, late):
+    x = np.linspace(0.1, 0.7, 32 if late else 4)
+    bandit = tb.Bandit(LINE)
+    bandit.observe(x, 0.91 + x / 200)
+    if late:
+        bandit.cancel(bandit.ask())
+    bandit.observe([0.9], [size])
+    prediction = bandit.predict([0.9, 0.3])
+    assert 0.5 < (0.91 - prediction.mean[0]) / (0.91 - size) < 1.5
+    # Five readings leave a small chance that a usual action is wild too, and that is in its mean.
+    assert prediction.mean[1].item() == pytest.approx(
+        0.9115, abs=0.005 * (1 if late else 1 - size + 0.55)
+    )
+    assert bandit.best().x < 0.82
+
+
+@pytest.mark.parametrize("penalty", [10, 1e3, 1e20])
+def test_a_flat_penalty_of_any_size_does_no_harm(penalty, device):
+    def loss(x):
+        return (x - torch.tensor([0.2, 0.6, 0.4])).square().sum(1).where(x.sum(1) <= 1.5, penalty)
+
+    bandit = played(tb.Bandit(CUBE, tb.FindBest(), None, 16, device, minimize=True), 40, loss)
+    best = bandit.best()
+    assert loss(best.x.cpu()).median() < 0.01
+    assert loss(best.x.cpu()).max() < 1
+    assert best.mean.abs().median() < 0.03
+
+
+@pytest.mark.parametrize("policy", [tb.UCB(), tb.FindBest()], ids=["ucb", "find best"])
+def test_an_optimum_on_a_cliffs_edge_is_approached_from_the_safe_side(policy):
+    bandit = played(
+        tb.Bandit(LINE, policy, problems=16), 40, lambda x: x[:, 0].where(x[:, 0] < 0.7, -1e6)
+    )
+    assert ((bandit.best().x > 0.62) & (bandit.best().x < 0.7)).all()
+
+
+def test_a_point_outside_the_space_or_one_that_only_failed_is_not_recommended():
+    bandit = tb.Bandit(tb.Box([0], [4]))
+    bandit.observe([0, 1, 2, 3, 8], [0, 1, 2, 3, 8])
+    assert bandit.best().x == 4
+    bandit.observe([4] * 3, [math.nan] * 3)
+    assert bandit.best().x == 3
+
+
+def test_a_lesser_peak_in_the_middle_does_not_hide_a_corner(device):
+    corner = torch.rand(32, 3, generator=torch.Generator().manual_seed(0)).round()
+
+    def f(x):
+        middle = 0.6 * (-(x - 0.45).square().sum(1) / 0.1).exp()
+        return middle.maximum((-(x - corner).square().sum(1) / 0.3).exp())
+
+    bandit = played(tb.Bandit(CUBE, tb.FindBest(), problems=32, device=device), 30, f)
+    assert (f(bandit.best().x.cpu()) > 0.9).double().mean() > 0.9
+
+
+def test_find_best_leaves_a_peak_that_it_has_polished():
+    def near(policy):
+        bandit = played(
+            tb.Bandit(CUBE, policy, problems=8),
+            60,
+            lambda x: (-4 * (x - 0.3).square().sum(1)).exp(),
+        )
+        assert (bandit.best().x - 0.3).abs().max() < 0.04
+        return (bandit.history().query("trial >= 40").reward > 0.99).mean()
+
+    assert near(tb.FindBest()) < 0.3 < 0.9 < near(tb.UCB())
+
+
+@pytest.mark.parametrize(
+    "space", [tb.Box([0, 0], [1, 1]), tb.Arms(np.linspace(0, 1, 40))], ids=repr
+)
+def test_a_batch_of_experiments_differs_even_under_heavy_noise(space):
+    random = np.random.default_rng(0)
+    bandit = tb.Bandit(space, tb.FindBest(), problems=8)
+    played(bandit, 25, lambda x: x.sum(1) + 0.5 * torch.tensor(random.normal(size=8)))
+    plates = torch.stack([trial.x for trial in bandit.ask(8)], 1)
+    assert min(torch.pdist(plate).min() for plate in plates) > 0.01
+
+
+def test_more_pending_trials_than_arms_share_them_out():
+    bandit = played(tb.Bandit(tb.Arms(3), tb.FindBest()), 6, lambda x: x[0])
+    assert sorted(trial.arm for trial in bandit.ask(6)) == [0, 0, 1, 1, 2, 2]
+
+
+def test_find_best_is_the_default_for_finding():
+    assert tb.minimize(torch.sum, LINE, 1, progress=False).bandit.policy == tb.FindBest()
+    tb.testing.check_policy(tb.FindBest())
+    with pytest.raises(ValueError, match="margins must list"):
+        tb.FindBest(margins=[-1])
+
+
+@pytest.mark.parametrize("space", [LINE, tb.Arms(np.linspace(0, 1, 20))], ids=repr)
+def test_a_draws_spread_scales_its_distance_from_the_mean(space):
+    def arms(spread):
+        bandit = tb.Bandit(space, tb.Thompson(spread=spread), tb.GP(noise=0.1, learn=False), 200)
+        bandit.observe([[0.0], [1.0]], [[-1, 2]] * 200)
+        return (bandit.ask().x > 0.9).double().mean()
+
+    assert arms(1e-6) == 1 > arms(1) > arms(5) + 0.1

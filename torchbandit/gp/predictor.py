@@ -1,0 +1,205 @@
+"""What users are told: the expected reward, with the doubt about the hyperparameters counted in.
+
+Their posterior is stood for by draws from its Laplace approximation. Each draw gives an exact GP,
+and those are folded into the axis of problems.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from itertools import cycle, repeat
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from torchbandit.gp.newton import NewtonPlan, damped_step, derivatives
+from torchbandit.gp.optimise import loss_of
+from torchbandit.gp.posterior import ExactPosterior
+from torchbandit.gp.rewards import RewardMap
+from torchbandit.ops.chunks import CUDA_BYTES
+from torchbandit.ops.profiles import exact_distance
+from torchbandit.predictions import Estimate, Prediction
+from torchbandit.protocols import Context
+from torchbandit.score import Points, Values
+from torchbandit.streams import Stream
+from torchbandit.tensors import kept, repeat_problems
+
+Draws = Float[Tensor, "B K m"]
+
+DRAWS = 16
+# With more rows than this the hyperparameters are well known, and averaging over them is slow.
+MOST_AVERAGED = 400
+# By chance, so many pairs show under a quarter of the noise variance in one case of 25.
+CLOSE_PAIRS, CHANCE_FACTOR = 6, 4.0
+# Where the data and the prior are both silent on a logarithm, it gets no more spread than this.
+WIDEST = 3.0
+# How far each logarithm is moved to measure its curvature, where there is no formula for that.
+PROBE = 0.5
+BISECTIONS = 45
+
+
+class Mixture(NamedTuple):
+    """Equally likely normals for the function at some points, and what turns it into rewards."""
+
+    means: Draws
+    stds: Draws
+    rewards: RewardMap
+    # The chance that a point pays a wild reading instead, and that reading.
+    wild: tuple[Values, Values] | None
+
+    @torch.no_grad()
+    def quantile(self, share: float) -> Values:
+        """The expected reward that has this share of the probability below it."""
+        means, stds, rewards, wild = self
+        share = share if rewards.sign > 0 else 1 - share
+        chance = torch.zeros_like(means[:, 0]) if wild is None else wild[0]
+        rest = ((share - chance) / (1 - chance)).clamp_min(1e-12).unsqueeze(1)
+        each = means + stds * torch.special.ndtri(rest)
+        low, high = each.amin(1, keepdim=True), each.amax(1, keepdim=True)
+        for _ in range(BISECTIONS if means.shape[1] > 1 else 0):
+            middle = (low + high) / 2
+            below = torch.special.ndtr((middle - means) / stds).mean(1, keepdim=True) < rest
+            low, high = middle.where(below, low), high.where(below, middle)
+        found = rewards(low.squeeze(1))
+        return found if wild is None else found.where(share > chance, wild[1])
+
+
+class Predictor:
+    """The mean is that of `posterior`. The std is the root mean square of its error over the draws.
+
+    Only the `uncertain` problems have draws that differ; None means that there are none.
+    """
+
+    def __init__(
+        self,
+        posterior: ExactPosterior,
+        plan: NewtonPlan | None = None,
+        uncertain: Bool[Tensor, "#B 1"] | None = None,
+    ) -> None:
+        self.posterior, self._plan, self._uncertain = posterior, plan, uncertain
+
+    def __call__(self, x: Points, context: Context, now: int) -> Estimate:
+        posterior = self.posterior.at(context, now)
+        latent, wild = posterior(x), posterior.near_wild(x)
+        mean, std = posterior.rewards.moments(latent)
+        means, stds = latent.mean.unsqueeze(1), latent.std.unsqueeze(1)
+        if self._uncertain is not None:
+            means, stds, rewards, spreads = self._drawn(x, context, now)
+            std = (spreads.square() + (rewards - mean.unsqueeze(1)).square()).mean(1).sqrt()
+        if wild is not None:
+            chance, gap = wild[0], wild[1] - mean
+            mean, std = (
+                mean + chance * gap,
+                (std.square() + chance * (1 - chance) * gap.square()).sqrt(),
+            )
+        return Estimate.of(mean, std, Mixture(means, stds, posterior.rewards, wild).quantile)
+
+    def posteriors(self) -> Iterator[ExactPosterior]:
+        if self._uncertain is None:
+            return repeat(self.posterior)
+        return map(self.posterior.under, cycle(self._vectors.split(1, 1)))
+
+    def _drawn(self, x: Points, context: Context, now: int) -> list[Draws]:
+        """Under each draw: the mean and std of the function, and then of the expected reward."""
+        parts = []
+        for group in self._kept or self._groups(self._vectors):
+            count = len(group.rows.table) // len(x)
+            group = group.at(None if context is None else repeat_problems(context, count), now)
+            points = max(CUDA_BYTES // (32 * len(x) * count * group.rows.n), 16)
+            pieces = [
+                group.with_uncertain_mean(repeat_problems(own, count)) for own in x.split(points, 1)
+            ]
+            mean, std = (torch.cat(own, 1) for own in zip(*pieces, strict=True))
+            latent = Prediction(
+                mean, (std.square() + repeat_problems(self._roughness, count)).sqrt()
+            )
+            parts.append(
+                [own.view(len(x), count, -1) for own in (*latent, *group.rewards.moments(latent))]
+            )
+        return [torch.cat(own, 1) for own in zip(*parts, strict=True)]
+
+    def of_problem(self, problem: int) -> "Predictor":
+        """For a batch of that one problem."""
+        problems = self.posterior.prior.problems
+        if problems == 1:
+            return self
+        uncertain = self._uncertain
+        uncertain = None if uncertain is None else uncertain.expand(problems, 1)[problem, None]
+        return Predictor(self.posterior.of_problem(problem), self._plan, uncertain)
+
+    @cached_property
+    def _roughness(self) -> Float[Tensor, "B 1"]:
+        """The part of the fitted noise that is really detail which the kernel cannot follow.
+
+        Noise shows in full between the closest actions, and detail does not. Unlike noise, it is
+        part of the expected reward.
+        """
+        posterior, rows = self.posterior, self.posterior.rows
+        noise, values = posterior.noise, posterior.solution.targets.values
+        if rows.n <= CLOSE_PAIRS or self._uncertain is None or not posterior.prior.scales:
+            return torch.zeros_like(noise)
+        inputs = posterior.hyper.input_map(rows.inputs)
+        squares = (values.unsqueeze(2) - values.unsqueeze(1)).square() / 2
+        # Equal readings only show that rewards are discrete.
+        pairs = (rows.present.unsqueeze(2) & rows.present.unsqueeze(1) & (squares > 0)).triu(1)
+        distance, other = kept(exact_distance(inputs, inputs), pairs, torch.inf).min(2)
+        distance, closest = distance.topk(CLOSE_PAIRS, largest=False)
+        shown = squares.gather(2, other.unsqueeze(2)).squeeze(2).gather(1, closest)
+        shown = kept(shown, distance.isfinite(), torch.inf).mean(1, keepdim=True)
+        return (noise - CHANCE_FACTOR * shown).clamp_min(0) * self._uncertain
+
+    @cached_property
+    def _vectors(self) -> Float[Tensor, "B K P"]:
+        posterior, parameters = self.posterior, self.posterior.prior.parameters
+        vector = posterior.hyper.vector
+        standard = _standard(vector.shape[1], vector.device)
+        if self._plan is None:
+            offsets = standard * self._spreads().unsqueeze(1)
+        else:
+            found = derivatives(posterior, self._plan)
+            floor = torch.full_like(parameters.free, WIDEST**-2).diag()
+            precision = found.hessian + floor * (self._plan.precision.diag() == 0)
+            upper = torch.linalg.cholesky_ex(precision, upper=True).L
+            offsets = torch.linalg.solve_triangular(upper, standard.T, upper=True).mT
+            # A running fit lags a step behind the mode.
+            offsets = offsets + damped_step(posterior, found).unsqueeze(1)
+        assert self._uncertain is not None
+        offsets = offsets.nan_to_num(0, 0, 0) * parameters.free * self._uncertain.unsqueeze(-1)
+        return parameters.within_bounds(vector.unsqueeze(1) + offsets)
+
+    def _spreads(self) -> Float[Tensor, "B P"]:
+        """Of each positive parameter on its own, from a second difference of the loss."""
+        vector, parameters = self.posterior.hyper.vector, self.posterior.prior.parameters
+        spreads, places = torch.zeros_like(vector), parameters.positive
+        if not places:
+            return spreads
+        moves = PROBE * torch.eye(vector.shape[1], dtype=vector.dtype, device=vector.device)[places]
+        groups = self._groups(vector.unsqueeze(1) + torch.cat([moves, -moves]))
+        losses = torch.cat([loss_of(group, None).view(len(vector), -1) for group in groups], 1)
+        curvature = (sum(losses.chunk(2, 1)) - 2 * loss_of(self.posterior, None)) / PROBE**2
+        spreads[:, places] = curvature.nan_to_num(torch.inf).clamp_min(WIDEST**-2).rsqrt()
+        return spreads
+
+    @cached_property
+    def _kept(self) -> list[ExactPosterior] | None:
+        """Where the draws take little memory, later predictions need not factorise again."""
+        return list(self._groups(self._vectors)) if self._at_once >= DRAWS else None
+
+    @property
+    def _at_once(self) -> int:
+        problems, n = self.posterior.rows.weight.shape
+        return max(CUDA_BYTES // (32 * problems * n**2), 1)
+
+    def _groups(self, vectors: Float[Tensor, "B K P"]) -> Iterator[ExactPosterior]:
+        for part in vectors.split(self._at_once, 1):
+            yield self.posterior.under(part)
+
+
+@lru_cache(maxsize=16)
+def _standard(size: int, device: torch.device) -> Float[Tensor, "K P"]:
+    """Opposite pairs of normal draws, with mean 0 and variance 1 in each parameter exactly."""
+    with torch.inference_mode(False):
+        half = Stream.seeded(0, range(1), device).normal(size, DRAWS // 2)[0].T
+        half = half / half.square().mean(0).sqrt()
+        return torch.cat([half, -half])

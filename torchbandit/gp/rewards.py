@@ -1,0 +1,45 @@
+"""From the modelled function to the expected reward, in the user's units."""
+
+from typing import NamedTuple
+
+from jaxtyping import Float
+from torch import Tensor
+
+from torchbandit.gp.likelihoods import Gaussian, hermite
+from torchbandit.gp.transforms import Scaling
+from torchbandit.predictions import Prediction
+from torchbandit.score import Values
+
+NODES = 9
+
+
+class RewardMap(NamedTuple):
+    likelihood: Gaussian
+    scaling: Scaling | None
+    # Its variance. It goes through a warp along with the function.
+    noise: Float[Tensor, "B 1"]
+    # -1 where low rewards are good.
+    sign: int
+
+    def __call__(self, f: Values) -> Values:
+        """The expected reward where the function has these values."""
+        if self.scaling is None:
+            return self.likelihood.expected(f * self.sign)
+        return self.scaling.invert(f, self.noise) * self.sign
+
+    def moments(self, function: Prediction) -> Prediction:
+        """Of the expected reward, where the function is normal with these."""
+        mean, std = function
+        if self.likelihood.is_additive and (
+            self.scaling is None or self.scaling.compression is None
+        ):
+            return Prediction(self(mean), std if self.scaling is None else std * self.scaling.scale)
+        nodes, weights = hermite(NODES, mean.device)
+        values = mean.unsqueeze(-1) + std.unsqueeze(-1) * nodes
+        rewards = self(values.flatten(1)).view(values.shape)
+        # Measuring from the middle node keeps a small spread exact beside a large offset.
+        middle = rewards[..., NODES // 2]
+        offsets = rewards - middle.unsqueeze(-1)
+        shift = offsets @ weights
+        variance = (offsets - shift.unsqueeze(-1)).square() @ weights
+        return Prediction(middle + shift, variance.clamp_min(1e-300).sqrt())

@@ -1,0 +1,80 @@
+"""The policy for identifying the best action, rather than for earning."""
+
+import math
+from dataclasses import dataclass
+
+from jaxtyping import Float
+from torch import Tensor
+
+from torchbandit.designs import Sobol
+from torchbandit.policies.base import Maximizing
+from torchbandit.protocols import Posterior
+from torchbandit.score import Score
+from torchbandit.search.round import Round
+from torchbandit.spaces.base import Actions
+from torchbandit.streams import Stream
+from torchbandit.tensors import as_count, as_double
+
+MOST_WIDE = 12
+# Alpha is found from this many points. Past the most, the mean no longer matters.
+CANDIDATES, MOST_ALPHA = 80, 100.0
+
+
+@dataclass(frozen=True)
+class FindBest(Maximizing):
+    """Look for the highest peak, at whatever cost in rewards along the way.
+
+    It spreads its first trials over the whole space. Then it plays the highest mean + alpha · std,
+    with alpha raised until that bound promises a *margin* over the best action so far. So once a
+    peak has less than the margin left to give, it looks elsewhere. Rounds that polish and rounds
+    that explore take turns, so it can be stopped at any time.
+
+    Pending trials count as if their rewards will come without noise, so `ask(q)` gives q different
+    experiments.
+
+    Args:
+        alphas: The least alpha in each turn.
+        margins: For each turn, in standard deviations of the rewards. The smallest says how finely
+            a peak is polished.
+        wide: The rounds up to this one, after the design's, are spread evenly over the whole space.
+            By default 4 + 2d, and at most 12.
+    """
+
+    alphas: tuple[float, ...] = (1.5, 3.0, 4.0)
+    margins: tuple[float, ...] = (0.003, 0.2, 0.4)
+    wide: int | None = None
+    avoids_pending = True
+
+    def __post_init__(self) -> None:
+        for name in ("alphas", "margins"):
+            values = as_double(getattr(self, name), name).flatten()
+            if not len(values) or not ((values >= 0) & (values < math.inf)).all():
+                raise ValueError(
+                    f"{name} must list finite numbers from 0 up, not {values.tolist()}"
+                )
+            object.__setattr__(self, name, tuple(values.tolist()))
+        if self.wide is not None:
+            as_count(self.wide, "wide", least=0)
+
+    def alpha_at(self, round: Round) -> Float[Tensor, "B 1"]:
+        posterior = round.posterior
+        least, margin = (own[round.t % len(own)] for own in (self.alphas, self.margins))
+        target = posterior.incumbent + margin * posterior.reward_scale
+        needed = posterior.score(lambda mean, std: (target - mean) / std.clamp_min(1e-100))
+        if posterior.arms is None:
+            values = needed.screen(round.candidates(CANDIDATES).x.float())
+        else:
+            values = needed(posterior.arms)
+        return values.detach().amin(1, keepdim=True).clamp(least, max(least, MOST_ALPHA))
+
+    def score(self, posterior: Posterior, round: Round) -> Score:
+        return posterior.bound(self.alpha_at(round))
+
+    def choose(self, posterior: Posterior, round: Round) -> Actions:
+        space = round.space
+        wide = min(4 + 2 * space.dimension, MOST_WIDE) if self.wide is None else self.wide
+        if round.t > min(wide, (space.size or math.inf) / 2):
+            return super().choose(posterior, round)
+        # Counting down gives the rounds after a design the Sobol set's first, and evenest, points.
+        plan = Sobol(wide).plan(space, Stream(round.stream.keys).child("wide"), round.batch)
+        return plan[min(wide, len(plan)) - round.t](round)

@@ -1,0 +1,58 @@
+"""What a prediction is."""
+
+from collections.abc import Callable
+from numbers import Real
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class Interval(NamedTuple):
+    low: Tensor
+    high: Tensor
+
+
+class Prediction(NamedTuple):
+    """The mean and standard deviation of the expected reward, which is the reward without noise."""
+
+    mean: Tensor
+    std: Tensor
+
+    def interval(self, level: float = 0.95) -> Interval:
+        """`(low, high)`, which hold the expected reward with probability `level`.
+
+        Each has the shape of `mean`. It is for the expected reward, so single readings scatter more
+        widely. Raises a ValueError unless `level` is between 0 and 1.
+        """
+        if not (isinstance(level, Real) and 0 < level < 1):
+            raise ValueError(f"level must be between 0 and 1, such as 0.95, not {level!r}")
+        return Interval(self._quantile((1 - level) / 2), self._quantile((1 + level) / 2))
+
+    def _quantile(self, share: float) -> Tensor:
+        return self.mean + NormalDist().inv_cdf(share) * self.std
+
+
+class Estimate(Prediction):
+    """A prediction whose distribution need not be normal."""
+
+    quantile: Callable[[float], Tensor]
+    # What picks this prediction's values from those of `quantile`.
+    part: tuple[Any, ...]
+
+    @staticmethod
+    def of(
+        mean: Tensor, std: Tensor, quantile: Callable[[float], Tensor], part: tuple[Any, ...] = ()
+    ) -> "Estimate":
+        estimate = Estimate(mean[part], std[part])
+        estimate.quantile, estimate.part = quantile, part
+        return estimate
+
+    def picked(self, *part: Any) -> "Estimate":
+        return Estimate.of(self.mean, self.std, self.quantile, part)
+
+    def _quantile(self, share: float) -> Tensor:
+        return self.quantile(share)[self.part]
+
+    def __repr__(self) -> str:
+        return repr(Prediction(*self))
