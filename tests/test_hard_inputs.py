@@ -60,10 +60,12 @@ def test_one_point_sixty_times(model, noise, at_once, device):
         bandit.cancel(bandit.ask())
     mean, std = bandit.predict([[0.4, 0.4], [0.4, 0.4 + 1e-9], [1, 1]])
     assert mean[0].item() == pytest.approx(
-        rewards.mean(), abs=0.03 if model.learn else noise / 2 + 1e-6
+        rewards.mean(), abs=1e-3 if model.learn else noise / 2 + 1e-6
     )
     assert (std >= 0).all()
-    assert std[0] < 0.1 < std[2] < math.inf
+    assert 4 * std[0] < std[2] < math.inf
+    if model.learn and noise:
+        assert std[0].item() == pytest.approx(rewards.std() / 60**0.5, rel=0.25)
 
 
 @POLICIES

@@ -182,7 +182,7 @@ def test_one_point_observed_sixty_times(noise):
     bandit.observe([BEST] * 60, 2 + noise * np.random.default_rng(0).normal(size=60))
     mean, std = bandit.predict([BEST, bandit.ask().x.tolist()])
     assert mean[0] == pytest.approx(2, abs=0.1)
-    assert 0 <= std[0] < 0.1
+    assert 0 <= std[0] < (0.1 if noise else std[1] / 4)
     assert std[1].isfinite()
 
 
