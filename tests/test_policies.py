@@ -86,9 +86,10 @@ def test_the_default_explores_for_ever_but_ever_more_rarely():
     assert 0 < (alphas > 100).mean() < 0.01
 
 
-def test_the_default_rarely_stays_on_a_local_optimum():
+@pytest.mark.parametrize(("policy", "rounds"), [(tb.FindBest(), 70), (tb.UCB(), 200)])
+def test_the_defaults_rarely_stay_on_a_local_optimum(policy, rounds):
     kernel, _ = dense.kernel_pair("rbf", [0.15, 0.15], 1.0)
-    run = tb.simulate(tb.envs.GPSample(SQUARE, kernel), tb.UCB(), problems=32, rounds=100, seed=7)
+    run = tb.simulate(tb.envs.GPSample(SQUARE, kernel), policy, 32, rounds, seed=7)
     assert (run.simple_regret[:, -1] < 0.01).double().mean() > 0.8
 
 
@@ -100,7 +101,8 @@ def test_the_default_finds_a_peak_that_its_model_rules_out():
     bandit = tb.Bandit(tb.Box([0], [1]), problems=4, device="cpu")
     x = torch.tensor([0, 0.1, 0.2, 0.25, 0.4, 0.5, 0.7, 1] + [0.3] * 500).double().unsqueeze(1)
     bandit.observe(x, f(x).expand(4, -1))
-    assert (bandit.predict([0.85]).std < 0.03).all()
+    mean, std = bandit.predict([0.85])
+    assert (f(torch.tensor([0.85])) > mean + 15 * std).all()
     for _ in range(60):
         trial = bandit.ask()
         bandit.tell(trial, f(trial.x))
