@@ -193,8 +193,11 @@ def test_a_fit_is_a_bandits_and_its_hyperparameters_reproduce_it(batch, minimize
     given = fitted.hyperparameters
     assert given["lengthscale"].shape == (*batch, 2)
     again = tb.condition(BOX, x, rewards, hyperparameters=given, minimize=minimize)
-    for gp in (fitted, again):
-        torch.testing.assert_close(gp.predict(query), bandit.predict(query), atol=1e-9, rtol=0)
+    torch.testing.assert_close(fitted.predict(query), bandit.predict(query), atol=1e-9, rtol=0)
+    # Given hyperparameters are not in doubt, so they match a bandit that does not average.
+    sure = tb.Bandit(BOX, None, tb.GP(average=False), bandit.problems, device, minimize=minimize)
+    sure.observe(x, rewards)
+    torch.testing.assert_close(again.predict(query), sure.predict(query), atol=1e-9, rtol=0)
 
 
 def test_nan_leaves_an_observation_out_and_gets_no_gradient():

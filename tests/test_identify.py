@@ -26,7 +26,7 @@ def doubles(*values):
 @pytest.mark.parametrize("minimise", [False, True])
 @pytest.mark.parametrize("learn", [False, True])
 def test_beliefs_about_two_arms_match_the_closed_form(minimise, learn, device):
-    model = tb.GP(noise=None if learn else 1.0, learn=learn, warp=False)
+    model = tb.GP(noise=None if learn else 1.0, learn=learn, warp=False, average=False)
     bandit = tb.Bandit(tb.Arms(["A", "B"]), model=model, minimize=minimise, device=device)
     scale = 100 if learn else 1
     bandit.observe(["A", "B"] * 3, scale * np.array([0.0, 1.2, 1.0, 0.1, -0.4, 0.8]))
@@ -37,6 +37,15 @@ def test_beliefs_about_two_arms_match_the_closed_form(minimise, learn, device):
     assert chance[1].item() == pytest.approx(stats.norm.cdf(z), abs=0.01)
     loss = spread * stats.norm.pdf(z) + lead * stats.norm.cdf(z)
     np.testing.assert_allclose(expected_loss(bandit, 40_000).cpu(), [loss, loss - lead], rtol=0.04)
+
+
+def test_beliefs_count_the_doubt_about_the_noise():
+    def chance(average):
+        bandit = tb.Bandit(tb.Arms(["A", "B"]), model=tb.GP(average=average))
+        bandit.observe(["A", "B"] * 2, [0.0, 1.0, 0.6, 1.5])
+        return probability_best(bandit, 40_000)[1]
+
+    assert 0.5 < chance(average=True) < chance(average=False) - 0.01
 
 
 def test_beliefs_in_a_batch_leave_later_actions_alone():

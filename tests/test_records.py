@@ -41,12 +41,13 @@ def test_records_match_a_dense_posterior_at_the_action_before_its_reward(device)
         assert run.records["std"][problem, t] ** 2 == pytest.approx(1 - weights @ full[told, t])
 
 
-def test_a_learned_model_records_what_a_live_bandit_predicts():
+def test_a_learned_model_records_what_a_live_bandits_policy_sees():
     run = tb.simulate(ENV, tb.UCB(), 1, 10, record=NAMES)
     bandit, fitted = tb.Bandit(SQUARE, minimize=True), run.records["hyperparameters"]
     for t in range(10):
         trial = bandit.ask()
-        seen = [values.item() for values in bandit.predict(trial.x[None])]
+        posterior, encoded = bandit.posterior(), (trial.x / SQUARE.upper)[None, None]
+        seen = [own.item() for own in posterior.in_reward_units(posterior(encoded))]
         assert [run.records[name][0, t] for name in ("mean", "std")] == pytest.approx(seen)
         assert_close(
             {name: own[:, t] for name, own in fitted.items()}, bandit.posterior().hyperparameters
