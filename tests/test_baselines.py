@@ -59,7 +59,7 @@ def test_expected_improvement_does_not_repeat_a_pending_trial(space):
     x = np.linspace(0, 1, 300)[[0, 60, 140, 220, 299], None]
     bandit.observe(x, -((x[:, 0] - 0.33) ** 2))
     asked = torch.cat([trial.x for trial in bandit.ask(4)])
-    assert asked.sort().values.diff().min() > 1e-6
+    assert asked.sort().values.diff().min() > 3e-3
 
 
 def test_top_two_matches_the_exact_chance_of_each_arm():

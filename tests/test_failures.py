@@ -43,7 +43,7 @@ def test_it_steers_away_from_a_cliff_that_the_reward_rises_toward(policy, space,
     rewards = run(bandit, 35, lambda x, _: slope(x).where(x[:, 0] <= 0.8, math.nan))
     assert rewards[:, -20:].isnan().sum(1).max() < 20 / 3
     # On the grid, the last safe column pays up to 0.8 and the one before it 0.7.
-    assert rewards.nan_to_num(0).amax(1).mean() > 0.73
+    assert rewards.nan_to_num(0).amax(1).median() > 0.75
     assert (bandit.best().x[:, 0] <= 0.8 + 1e-9).all()
 
 
@@ -69,7 +69,7 @@ def test_failures_by_chance_do_not_hide_the_optimum():
     lost = torch.rand(50, SEEDS, generator=torch.Generator().manual_seed(0)) < 0.25
     bandit = tb.Bandit(SQUARE, problems=SEEDS, device="cpu")
     run(bandit, 50, lambda x, t: bowl(x).where(~lost[t], math.nan))
-    assert bowl(bandit.best().x).median() > -(0.05**2)
+    assert bowl(bandit.best().x).min() > -(0.05**2)
 
 
 @POLICIES

@@ -99,10 +99,10 @@ def test_a_learned_prior_beats_the_default_on_new_problems(device):
         prior = learn_prior(env.space, past.actions, past.rewards, steps=80, device=device)
     assert torch.equal(state, torch.get_rng_state())
     default, learned = (
-        tb.simulate(env, tb.UCB(), problems=16, rounds=20, model=model, device=device).regret.sum()
+        tb.simulate(env, tb.UCB(), problems=96, rounds=20, model=model, device=device).regret.sum()
         for model in (tb.GP(), prior)
     )
-    assert learned < 0.85 * default
+    assert learned < 0.7 * default
 
 
 @pytest.mark.parametrize(
