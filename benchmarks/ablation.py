@@ -1,0 +1,214 @@
+"""What each mechanism of the default earns, on problems that it was not fitted to.
+
+python -m benchmarks.ablation [--problems reported] [--runs 24] [--only suite intervals cases]
+
+Each row leaves one mechanism out. Most are judged on the regret suite, as differences on the same
+instances. Those for rewards that the suite lacks are judged on a case of their own, whose optimum
+or best arm is placed at random.
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from gpytorch.kernels import RBFKernel
+from torch import Tensor
+
+import torchbandit as tb
+from benchmarks import coverage, regret
+from benchmarks.clicks import PLACES, rates_of
+from benchmarks.problems import HALVES
+from torchbandit.parts import Converged, DefaultAlpha, Gaussian, Maximizer, Online, Priors, Warp
+
+Setup = dict[str, Any]
+
+# For each row, what changes for FindBest and for UCB. None means that it is not theirs.
+SUITE: dict[str, tuple[Setup | None, Setup | None]] = {
+    "central design": ({"design": tb.designs.Sobol()},) * 2,
+    "cliffs": ({"model": tb.GP(transform=Warp(cliffs=False))},) * 2,
+    "logarithm": ({"model": tb.GP(transform=Warp(logarithm=False))},) * 2,
+    "cliffs and logarithm": ({"model": tb.GP(warp=False)},) * 2,
+    "pauses between refits": ({"model": tb.GP(fit=Online(pauses=False))},) * 2,
+    "one step a refit": (None, {"model": tb.GP(fit=Converged())}),
+    "wide start": ({"policy": tb.FindBest(wide=0)}, None),
+    "margins": ({"policy": tb.FindBest(margins=(0,))}, None),
+    "rounds that explore": ({"policy": tb.FindBest(alphas=(1.5,), margins=(0.003,))}, None),
+}
+
+
+def suite(half: str, runs: int) -> Iterator[str]:
+    def played(policy: tb.Policy, repeats: bool, change: Setup) -> pd.DataFrame:
+        return regret.measure(half, repeats=repeats, runs=runs, **{"policy": policy} | change)
+
+    goals = (("shortfall", tb.FindBest(), False), ("cumulative", tb.UCB(), True))
+    defaults = [played(policy, repeats, {}) for _, policy, repeats in goals]
+    yield "default: " + ", ".join(
+        f"{name} {own[name].mean():.1%}" for (name, *_), own in zip(goals, defaults, strict=True)
+    )
+    for label, changes in SUITE.items():
+        cells = []
+        for (name, *how), default, change in zip(goals, defaults, changes, strict=True):
+            if change is not None:
+                other = played(*how, change)
+                gap = 100 * (other[name] - default[name])
+                time = other.cpu_seconds.sum() / default.cpu_seconds.sum()
+                cells.append(f"{name} {gap.mean():+.1f} ± {2 * gap.sem():.1f}, time × {time:.1f}")
+        yield f"without {label}: {'; '.join(cells)}"
+
+
+def intervals(half: str, runs: int) -> Iterator[str]:
+    runs = coverage.measure(half, model=tb.GP(average=False), runs=runs)
+    means = coverage.summary(runs).groupby("rounds").mean()
+    yield f"without averaging:\n{means.to_string(float_format='{:.2f}'.format)}"
+
+
+def _played(bandit: tb.Bandit, rounds: int, pay: Callable[[Any, int], Tensor]) -> Tensor:
+    actions = []
+    for t in range(rounds):
+        actions.append((trial := bandit.ask()).x)
+        bandit.tell(trial, pay(trial, t))
+    return torch.stack(actions, 1)
+
+
+def _random(*shape: int, seed: int = 0) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(seed).random(shape))
+
+
+def flukes(runs: int, **parts: Any) -> Tensor:
+    """Share that miss a 3-D bowl's top by 0.05, when one of 15 first trials diverges by chance."""
+    top, when = _random(runs, 3), (15 * _random(runs, seed=1)).long()
+    bandit = tb.Bandit(tb.Box([0] * 3, [1] * 3), tb.FindBest(), problems=runs, **parts)
+    _played(bandit, 35, lambda trial, t: (-(trial.x - top).square().sum(1)).where(when != t, -1e9))
+    return ((bandit.best().x - top).norm(dim=1) > 0.05).double()
+
+
+def rare_losses(runs: int, **parts: Any) -> Tensor:
+    """Regret of the recommendation on a line whose best typical reward comes with rare losses."""
+    safe, lots = _random(runs).round(), _random(400, runs, seed=1)
+
+    def pay(trial: tb.Trial, t: int) -> Tensor:
+        risk = (trial.x[:, 0] - safe).abs()
+        return risk - 40 * (lots[t] < 0.1 * risk)
+
+    bandit = tb.Bandit(tb.Box([0], [1]), problems=runs, **parts)
+    _played(bandit, len(lots), pay)
+    return 3 * (bandit.best().x[:, 0] - safe).abs()
+
+
+def uneven_noise(runs: int, **parts: Any) -> Tensor:
+    """Share of 95% intervals that miss the noisiest of 8 arms, whose noise spans a factor 100."""
+    means, spreads = _random(runs, 8), torch.logspace(0.3, -1.7, 8)
+    rewards = means.unsqueeze(1) + spreads * torch.special.ndtri(_random(runs, 30, 8, seed=2))
+    bandit = tb.Bandit(tb.Arms(8), problems=runs, **parts)
+    bandit.observe(torch.arange(8).repeat(30), rewards.flatten(1))
+    low, high = bandit.predict().interval()
+    return ((means < low) | (means > high))[:, 0].double()
+
+
+def penalties(runs: int, **parts: Any) -> Tensor:
+    """Distance from a 3-D bowl's top after 30 rounds, where a third of the cube pays -1e6."""
+    top = _random(runs, 3) * torch.tensor([0.6, 1, 1])
+    bandit = tb.Bandit(tb.Box([0] * 3, [1] * 3), tb.FindBest(), problems=runs, **parts)
+
+    def pay(trial: tb.Trial, t: int) -> Tensor:
+        return (-(trial.x - top).square().sum(1)).where(trial.x[:, 0] < 2 / 3, -1e6)
+
+    _played(bandit, 30, pay)
+    return (bandit.best().x - top).norm(dim=1)
+
+
+def lesser_peaks(runs: int, policy: tb.Policy | None = None, **parts: Any) -> Tensor:
+    """Share that have not found the highest peak of a rugged 3-D GP draw after 120 rounds."""
+    env = tb.envs.GPSample(tb.Box([0] * 3, [1] * 3), RBFKernel().initialize(lengthscale=0.22))
+    run = tb.simulate(env, policy or tb.FindBest(), runs, 120, seed=99, progress=False, **parts)
+    return (run.simple_regret[:, -1] > 0.05).double()
+
+
+def lost_trials(runs: int, **parts: Any) -> Tensor:
+    """Share that miss a 2-D bowl's top by 0.05 after 50 rounds, of which a quarter fail."""
+    top, lots = _random(runs, 2), _random(50, runs, seed=1)
+    bandit = tb.Bandit(tb.Box([0, 0], [1, 1]), problems=runs, **parts)
+    _played(
+        bandit, 50, lambda own, t: -(own.x - top).square().sum(1).where(lots[t] > 0.25, torch.nan)
+    )
+    return ((bandit.best().x - top).norm(dim=1) > 0.05).double()
+
+
+def rare_gains(runs: int, **parts: Any) -> Tensor:
+    """Share that recommend a sure 1 over an arm that pays 12 one time in six."""
+    lots = _random(400, runs)
+    bandit = tb.Bandit(tb.Arms(2), problems=runs, **parts)
+    _played(
+        bandit, len(lots), lambda trial, t: torch.where(trial.arm == 0, 1, 12.0 * (lots[t] < 1 / 6))
+    )
+    return (bandit.best().arm == 0).double()
+
+
+def failures(runs: int, **parts: Any) -> Tensor:
+    """Share of 40 trials that fail, where the reward rises towards a failing region."""
+    edge = 0.5 + 0.4 * _random(runs)
+    bandit = tb.Bandit(tb.Box([0, 0], [1, 1]), problems=runs, **parts)
+    x = _played(bandit, 40, lambda trial, t: trial.x.sum(1).where(trial.x[:, 0] < edge, torch.nan))
+    return (x[..., 0] >= edge[:, None]).double().mean(1)
+
+
+def ratios(runs: int, **parts: Any) -> Tensor:
+    """Cumulative regret over 20 rounds on 40 doses that are spaced by ratios."""
+    top = 4 * _random(runs)
+    bandit = tb.Bandit(tb.Arms(np.logspace(0, 4, 40)), problems=runs, **parts)
+    x = _played(bandit, 20, lambda trial, t: -(trial.x[:, 0].log10() - top).abs())
+    return (x[..., 0].log10() - top[:, None]).abs().sum(1)
+
+
+def spread(runs: int, policy: tb.Policy | None = None, **parts: Any) -> Tensor:
+    """Thompson's cumulative regret over 1,000 visitors, at rates that peak on one of 30 arms."""
+    rates, lots = torch.from_numpy(rates_of("tent", runs, seed=3)), _random(1000, runs)
+    model, each = tb.GP(likelihood="bernoulli"), torch.arange(runs)
+    bandit = tb.Bandit(tb.Arms(PLACES), policy or tb.Thompson(), model, runs, **parts)
+    x = _played(bandit, len(lots), lambda trial, t: 1.0 * (lots[t] < rates[each, trial.arm]))
+    arms = (x[..., 0] * (len(PLACES) - 1)).round().long()
+    return (rates.amax(1, keepdim=True) - rates.gather(1, arms)).sum(1)
+
+
+CASES: dict[str, tuple[Callable[..., Tensor], Setup]] = {
+    "cliffs": (penalties, {"model": tb.GP(transform=Warp(cliffs=False))}),
+    "margins": (lesser_peaks, {"policy": tb.FindBest(margins=(0,))}),
+    "wide start": (lesser_peaks, {"policy": tb.FindBest(wide=0)}),
+    "excuses": (lost_trials, {"policy": tb.UCB(maximizer=Maximizer(excuse_failures=False))}),
+    "flukes": (flukes, {"model": tb.GP(transform=Warp(flukes=False))}),
+    "losses by chance": (rare_losses, {"model": tb.GP(transform=Warp(by_chance=False))}),
+    "own noise": (uneven_noise, {"model": tb.GP(likelihood=Gaussian(own_noise=False))}),
+    "bold rounds": (rare_gains, {"policy": tb.UCB(DefaultAlpha(bold_rounds=False))}),
+    "narrow draws": (spread, {"policy": tb.Thompson(spread=1)}),
+    "avoiding failures": (failures, {"policy": tb.UCB(maximizer=Maximizer(avoid_failures=False))}),
+    "log features": (ratios, {"model": tb.GP(priors=Priors(log_features=False))}),
+}
+
+
+def cases(half: str, runs: int) -> Iterator[str]:
+    for label, (case, change) in CASES.items():
+        count = runs if case is rare_losses else 8 * runs
+        default, other = (case(count, device="cpu", **parts) for parts in ({}, change))
+        error = 2 * (other - default).std() / count**0.5
+        yield f"{label}: {case.__doc__}"
+        yield f"  with {default.mean():.3g}, without {other.mean():.3g} ± {error:.2g}"
+
+
+def main() -> None:
+    steps = {step.__name__: step for step in (suite, intervals, cases)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--problems", choices=HALVES, default="reported")
+    parser.add_argument("--runs", type=int, default=24)
+    parser.add_argument("--only", choices=steps, nargs="+", default=list(steps))
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    for name in arguments.only:
+        for line in steps[name](arguments.problems, arguments.runs):
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
