@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from gpytorch.kernels import RBFKernel
 from torch import Tensor
 
 import torchbandit as tb
@@ -99,13 +98,13 @@ def rare_losses(runs: int, **parts: Any) -> Tensor:
 
 
 def uneven_noise(runs: int, **parts: Any) -> Tensor:
-    """Share of 95% intervals that miss the noisiest of 8 arms, whose noise spans a factor 100."""
+    """Interval score on 8 arms whose noise spans a factor of 100, after 30 pulls of each."""
     means, spreads = _random(runs, 8), torch.logspace(0.3, -1.7, 8)
     rewards = means.unsqueeze(1) + spreads * torch.special.ndtri(_random(runs, 30, 8, seed=2))
     bandit = tb.Bandit(tb.Arms(8), problems=runs, **parts)
     bandit.observe(torch.arange(8).repeat(30), rewards.flatten(1))
     low, high = bandit.predict().interval()
-    return ((means < low) | (means > high))[:, 0].double()
+    return (high - low + 40 * ((low - means).relu() + (means - high).relu())).mean(1)
 
 
 def penalties(runs: int, **parts: Any) -> Tensor:
@@ -121,10 +120,15 @@ def penalties(runs: int, **parts: Any) -> Tensor:
 
 
 def lesser_peaks(runs: int, policy: tb.Policy | None = None, **parts: Any) -> Tensor:
-    """Share that have not found the highest peak of a rugged 3-D GP draw after 120 rounds."""
-    env = tb.envs.GPSample(tb.Box([0] * 3, [1] * 3), RBFKernel().initialize(lengthscale=0.22))
-    run = tb.simulate(env, policy or tb.FindBest(), runs, 120, seed=99, progress=False, **parts)
-    return (run.simple_regret[:, -1] > 0.05).double()
+    """Share that miss a narrow peak in 80 rounds, which stands anywhere beside a broad 2-D hill."""
+    hill, peak = _random(runs, 2), _random(runs, 2, seed=1)
+
+    def f(x: Tensor) -> Tensor:
+        return 2 * (-(x - peak).square().sum(1) / 0.07**2).exp() - (x - hill).square().sum(1)
+
+    bandit = tb.Bandit(tb.Box([0, 0], [1, 1]), policy or tb.FindBest(), problems=runs, **parts)
+    _played(bandit, 80, lambda trial, t: f(trial.x))
+    return ((bandit.best().x - peak).norm(dim=1) > 0.07).double()
 
 
 def lost_trials(runs: int, **parts: Any) -> Tensor:

@@ -170,19 +170,25 @@ def test_state_from_a_release_with_another_model_is_not_trusted(change, tmp_path
     torch.testing.assert_close(loaded.predict(x), refitted.predict(x))
 
 
-def test_the_file_of_format_1_opens_whole():
-    expected = json.loads((STORED / "bandit-1.json").read_text(encoding="utf-8"))
-    bandit = tb.Bandit.load(STORED / "bandit-1.safetensors")
-    assert repr(bandit.space) == repr(MIXED)
-    assert (bandit.seed, bandit.minimize, bandit.repeats) == (5, True, False)
-    assert (bandit.policy, bandit.gp) == (tb.UCB(alpha=1.5), tb.GP())
+@pytest.mark.parametrize(
+    ("version", "settings"),
+    [
+        (1, (True, False, tb.UCB(alpha=1.5), tb.GP())),
+        (2, (False, True, tb.FindBest(), tb.GP(likelihood="bernoulli"))),
+    ],
+)
+def test_the_file_of_each_format_opens_whole(version, settings):
+    expected = json.loads((STORED / f"bandit-{version}.json").read_text(encoding="utf-8"))
+    bandit = tb.Bandit.load(STORED / f"bandit-{version}.safetensors")
+    assert (repr(bandit.space), bandit.seed) == (repr(MIXED), 5)
+    assert (bandit.minimize, bandit.repeats, bandit.policy, bandit.gp) == settings
     history = bandit.history()
     assert list(history) == list(expected)
     for name, values in expected.items():
         assert list(map(str, history[name].astype(object).fillna("nan"))) == values
     done = history[history.state == "done"]
     mean = bandit.predict(done.astype(object).where(done.notna(), None)).mean
-    assert np.corrcoef(mean, done.reward)[0, 1] > 0.9
+    assert np.corrcoef(mean, done.reward / done.get("count", 1))[0, 1] > 0.9
     (trial,) = bandit.pending
     bandit.tell(trial, 1.0)
     assert bandit.ask().id == len(history)
