@@ -167,3 +167,29 @@ def test_a_draws_spread_scales_its_distance_from_the_mean(space):
         return (bandit.ask().x > 0.9).double().mean()
 
     assert arms(1e-6) == 1 > arms(1) > arms(5) + 0.1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_cliff_does_not_reach_places_far_from_it(seed):
+    def loss(rate):
+        return 1e6 if rate > 0.02 else 0.3 + 0.05 * (math.log10(rate) + 2) ** 2
+
+    result = tb.minimize(loss, tb.Space(rate=tb.Real(1e-5, 1, log=True)), rounds=20, seed=seed)
+    mean, std = result.bandit.predict([[1e-5], [1e-4], [0.5]])
+    np.testing.assert_allclose(mean[:2], [0.75, 0.5], atol=0.1)
+    assert std[:2].max() < 0.2 < 5e5 < mean[2]
+
+
+def test_many_replicates_pin_the_means_of_related_arms():
+    random, arms = np.random.default_rng(0), tb.Arms(np.linspace(0, 1, 30))
+    bandit = tb.Bandit(arms)
+    bandit.observe(arms.features.repeat(100, 1), 1.0 * (random.random(3000) < 0.1))
+    # One arm alone has a standard error of 0.03.
+    assert bandit.predict().std.max() < 0.03
+
+
+@pytest.mark.parametrize("size", [1e-3, 1e3])
+def test_one_reading_gives_an_interval_of_its_own_size(size):
+    bandit = tb.Bandit(LINE)
+    bandit.observe([0.5], [size])
+    assert 0.3 < bandit.predict([0.0]).std.item() / size < 5

@@ -25,8 +25,9 @@ Rows = Float[Tensor, "B n"]
 # An empty row is a reading so noisy that it changes nothing, to the last bit.
 EMPTY_NOISE = 1e100
 # An action's own noise variance has a scaled inverse χ² prior around the shared one, which weighs
-# as much as this many replicates.
-OWN_NOISE_DOF = 8.0
+# as much as this many replicates. With skewed rewards, a weaker one would discount the best
+# actions.
+OWN_NOISE_DOF = 24.0
 SITE_NODES, MODE_STEPS = 20, 12
 
 

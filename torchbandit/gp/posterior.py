@@ -18,7 +18,7 @@ from torchbandit.gp.rewards import RewardMap
 from torchbandit.gp.scores import Bound, MomentScore
 from torchbandit.gp.solution import PriorMean, Solution, solve
 from torchbandit.gp.transforms import Targets
-from torchbandit.gp.wild import WILD_NOISE, wild_chance
+from torchbandit.gp.wild import WILD_NOISE, most_nearby, wild_chance
 from torchbandit.growing import Growing
 from torchbandit.ops.chunks import CUDA_BYTES
 from torchbandit.ops.moments import LEAST_VARIANCE, Expansion, moments
@@ -190,6 +190,15 @@ class ExactPosterior:
             input_map(self.inputs(x)), input_map(rows.inputs), wild, rows.present
         )
         return chance, rows.reward.gather(1, nearest) * self.sign
+
+    def rewards_near(self, x: Points) -> RewardMap:
+        """For these points, which can only be below the cliffs that have been seen near them."""
+        rewards, rows, input_map = self.rewards, self.rows, self.hyper.input_map
+        if rewards.scaling is None or (compression := rewards.scaling.compression) is None:
+            return rewards
+        stretch = compression.stretch_at(rows.reward)
+        most = most_nearby(input_map(self.inputs(x)), input_map(rows.inputs), stretch, rows.present)
+        return rewards._replace(most_stretch=most)
 
     def at_rows(self, rows: Data) -> Prediction:
         """At actions with contexts and times of their own."""

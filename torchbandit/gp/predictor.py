@@ -81,11 +81,11 @@ class Predictor:
 
     def __call__(self, x: Points, context: Context, now: int) -> Estimate:
         posterior = self.posterior.at(context, now)
-        latent, wild = posterior(x), posterior.near_wild(x)
-        mean, std = posterior.rewards.moments(latent)
+        latent, wild, near = posterior(x), posterior.near_wild(x), posterior.rewards_near(x)
+        mean, std = near.moments(latent)
         means, stds = latent.mean.unsqueeze(1), latent.std.unsqueeze(1)
         if self._uncertain is not None:
-            means, stds, rewards, spreads = self._drawn(x, context, now)
+            means, stds, rewards, spreads = self._drawn(x, context, now, near.most_stretch)
             std = (spreads.square() + (rewards - mean.unsqueeze(1)).square()).mean(1).sqrt()
         if wild is not None:
             chance, gap = wild[0], wild[1] - mean
@@ -93,14 +93,14 @@ class Predictor:
                 mean + chance * gap,
                 (std.square() + chance * (1 - chance) * gap.square()).sqrt(),
             )
-        return Estimate.of(mean, std, Mixture(means, stds, posterior.rewards, wild).quantile)
+        return Estimate.of(mean, std, Mixture(means, stds, near, wild).quantile)
 
     def posteriors(self) -> Iterator[ExactPosterior]:
         if self._uncertain is None:
             return repeat(self.posterior)
         return map(self.posterior.under, cycle(self._vectors.split(1, 1)))
 
-    def _drawn(self, x: Points, context: Context, now: int) -> list[Draws]:
+    def _drawn(self, x: Points, context: Context, now: int, stretch: Values | None) -> list[Draws]:
         """Under each draw: the mean and std of the function, and then of the expected reward."""
         parts = []
         for group in self._kept or self._groups(self._vectors):
@@ -114,9 +114,9 @@ class Predictor:
             latent = Prediction(
                 mean, (std.square() + repeat_problems(self._roughness, count)).sqrt()
             )
-            parts.append(
-                [own.view(len(x), count, -1) for own in (*latent, *group.rewards.moments(latent))]
-            )
+            each = None if stretch is None else repeat_problems(stretch, count)
+            rewards = group.rewards._replace(most_stretch=each).moments(latent)
+            parts.append([own.view(len(x), count, -1) for own in (*latent, *rewards)])
         return [torch.cat(own, 1) for own in zip(*parts, strict=True)]
 
     def of_problem(self, problem: int) -> "Predictor":
@@ -140,14 +140,19 @@ class Predictor:
         if rows.n <= CLOSE_PAIRS or self._uncertain is None or not posterior.prior.scales:
             return torch.zeros_like(noise)
         inputs = posterior.hyper.input_map(rows.inputs)
-        squares = (values.unsqueeze(2) - values.unsqueeze(1)).square() / 2
+        # A row that is the mean of several readings shows less noise than one of them.
+        share = rows.count.clamp_min(1).reciprocal()
+        squares = (values.unsqueeze(2) - values.unsqueeze(1)).square()
+        squares = squares / (share.unsqueeze(2) + share.unsqueeze(1))
         # Equal readings only show that rewards are discrete.
         pairs = (rows.present.unsqueeze(2) & rows.present.unsqueeze(1) & (squares > 0)).triu(1)
         distance, other = kept(exact_distance(inputs, inputs), pairs, torch.inf).min(2)
         distance, closest = distance.topk(CLOSE_PAIRS, largest=False)
         shown = squares.gather(2, other.unsqueeze(2)).squeeze(2).gather(1, closest)
         shown = kept(shown, distance.isfinite(), torch.inf).mean(1, keepdim=True)
-        return (noise - CHANCE_FACTOR * shown).clamp_min(0) * self._uncertain
+        # Enough replicates that differ show the noise itself.
+        unmeasured = (rows.repeats * (rows.unknown_squares > 0)).sum(1, True) < CLOSE_PAIRS
+        return (noise - CHANCE_FACTOR * shown).clamp_min(0) * (self._uncertain & unmeasured)
 
     @cached_property
     def _vectors(self) -> Float[Tensor, "B K P"]:

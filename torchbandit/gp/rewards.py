@@ -20,12 +20,14 @@ class RewardMap(NamedTuple):
     noise: Float[Tensor, "B 1"]
     # -1 where low rewards are good.
     sign: int
+    # For each point, the furthest that undoing the cliffs near it can stretch a loss.
+    most_stretch: Values | None = None
 
     def __call__(self, f: Values) -> Values:
         """The expected reward where the function has these values."""
         if self.scaling is None:
             return self.likelihood.expected(f * self.sign)
-        return self.scaling.invert(f, self.noise) * self.sign
+        return self.scaling.invert(f, self.noise, self.most_stretch) * self.sign
 
     def moments(self, function: Prediction) -> Prediction:
         """Of the expected reward, where the function is normal with these."""
@@ -36,7 +38,8 @@ class RewardMap(NamedTuple):
             return Prediction(self(mean), std if self.scaling is None else std * self.scaling.scale)
         nodes, weights = hermite(NODES, mean.device)
         values = mean.unsqueeze(-1) + std.unsqueeze(-1) * nodes
-        rewards = self(values.flatten(1)).view(values.shape)
+        each = None if self.most_stretch is None else self.most_stretch.repeat_interleave(NODES, 1)
+        rewards = self._replace(most_stretch=each)(values.flatten(1)).view(values.shape)
         # Measuring from the middle node keeps a small spread exact beside a large offset.
         middle = rewards[..., NODES // 2]
         offsets = rewards - middle.unsqueeze(-1)

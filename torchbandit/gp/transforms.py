@@ -65,11 +65,15 @@ class Compression(NamedTuple):
         factor = self.factors.gather(1, self._gap(distance))
         return factor / (1 + ((self.median - distance * factor) * self.rate).relu())
 
-    def invert(self, value: Values, noise: Column) -> Values:
+    def stretch_at(self, reward: Values) -> Values:
+        """By how much the cliffs above this reward have shortened its distance from the best."""
+        return self.factors.gather(1, self._gap(self.best - reward)).reciprocal()
+
+    def invert(self, value: Values, noise: Column, most_stretch: Values | None = None) -> Values:
         """The mean reward, under normal noise of this variance around `value`.
 
         A cliff lies in the middle third of its gap. It belongs to its place, so noise does not
-        carry a reward over it.
+        carry a reward over it, and `most_stretch` can say which cliffs are within reach.
         """
         # These are the three nodes of Gauss and Hermite.
         distance, step = self._distance(value), (3 * noise).sqrt()
@@ -79,7 +83,10 @@ class Compression(NamedTuple):
         start, end = (knots.gather(1, place) for place in ((gap - 1).clamp_min(0), gap))
         across = (3 * (distance - start) / kept(end - start, end > start, 1) - 1).clamp(0, 1)
         before, after = (self.factors.gather(1, place).reciprocal() for place in (gap, gap + 1))
-        return self.best - mean * before.lerp(after, across)
+        stretch = before.lerp(after, across)
+        return self.best - mean * (
+            stretch if most_stretch is None else stretch.minimum(most_stretch)
+        )
 
     def _gap(self, distance: Values) -> Tensor:
         return torch.searchsorted(self.distances.contiguous(), distance.contiguous(), right=True)
@@ -107,12 +114,12 @@ class Scaling(NamedTuple):
         values = reward if self.compression is None else self.compression.apply(reward)
         return (values - self.shift) / self.scale
 
-    def invert(self, target: Values, noise: Column) -> Values:
+    def invert(self, target: Values, noise: Column, most_stretch: Values | None = None) -> Values:
         """The mean reward, under normal noise of this variance around `target`."""
         values = target * self.scale + self.shift
         if self.compression is None:
             return values
-        return self.compression.invert(values, noise * self.scale.square())
+        return self.compression.invert(values, noise * self.scale.square(), most_stretch)
 
     def slope_at(self, reward: Values) -> Values:
         if self.compression is None:
@@ -215,7 +222,9 @@ class Warp(Standardize):
         if squares is not None:
             variance = variance + squares.sum(1, True) / rows.repeats.sum(1, True).clamp_min(1)
         varied = variance > 0
-        variance = kept(variance, varied, 1)
+        # Equal rewards give no scale but their own size.
+        size = rows.reward.detach().square().amax(1, keepdim=True)
+        variance = variance.where(varied, kept(size, size > 0, 1))
         shift, scale = origin + shift if inputs is None else shift, variance.sqrt()
         least_noise = None if losses is None else losses / (count * variance)
         return Targets(

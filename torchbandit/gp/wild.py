@@ -109,3 +109,22 @@ def wild_chance(
 
     chance, row = in_chunks(run, (x,), (inputs, wild, present & ~wild), inputs.shape[1])
     return chance, row
+
+
+def most_nearby(
+    x: Points,
+    inputs: Float[Tensor, "B n d"],
+    values: Float[Tensor, "B n"],
+    present: Bool[Tensor, "B n"],
+) -> Values:
+    """The largest value among the rows that are at most twice as far as the nearest one.
+
+    With a cliff in the middle third between two readings, those are the ones whose side a point
+    may be on.
+    """
+
+    def run(x: Tensor, inputs: Tensor, values: Tensor, present: Tensor) -> list[Tensor]:
+        squared = kept(expanded_square(x, inputs).clamp_min(0), present.unsqueeze(1), torch.inf)
+        return [kept(values.unsqueeze(1), squared <= 4 * squared.amin(2, True), 0).amax(2)]
+
+    return in_chunks(run, (x.detach(),), (inputs.detach(), values, present), inputs.shape[1])[0]

@@ -20,9 +20,10 @@ def recommend(round: Round) -> Actions:
     def gain(mean: Values, std: Values) -> Values:
         return posterior.in_reward_units(Prediction(mean, std)).mean * posterior.sign
 
-    expected = posterior.score(gain)
     # The function's own peak is quick to find, and the expected reward's is seldom far from it.
     mean = posterior.bound(0.0)
+    # The mean of an unknown rate comes from its long tail, and would favour what was never tried.
+    expected = mean if posterior.models_counts else posterior.score(gain)
     # No later round will finish this climb.
     mean.patience = 3
     carefree = replace(round, failures=None)
