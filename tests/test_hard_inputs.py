@@ -140,7 +140,7 @@ def test_the_goal_is_expected_reward_although_disasters_are_rare(policy):
     assert (bandit.best().x < 0.5).double().mean() > 0.8
     assert (played[:, -150:] < 0.5).double().mean() > 0.75
     # The mean is a straight line, so narrow dips would be the losses blamed on their places.
-    assert bandit.model.covar_module.base_kernel.lengthscale.min() > 0.05
+    assert bandit.model.covar_module.base_kernel.lengthscale.min() > 0.1
 
 
 def test_a_joint_draw_on_2000_points_has_the_posteriors_variance():

@@ -207,3 +207,18 @@ def test_each_arm_has_its_own_noise():
     bandit = tb.Bandit(tb.Arms(3))
     bandit.observe(arm.tolist(), random.normal(arm, spreads[arm]))
     np.testing.assert_allclose(bandit.predict().std, spreads / 200**0.5, rtol=0.35)
+
+
+@pytest.mark.parametrize("name", ["bernoulli", "poisson"])
+def test_an_arm_that_was_never_played_is_not_recommended_for_its_long_tail(name):
+    bandit = tb.Bandit(tb.Arms(4), model=tb.GP(likelihood=name))
+    bandit.observe([0, 1, 2], [50, 40, 45], count=2000)
+    assert bandit.best().arm == 0
+
+
+def test_a_history_is_observed_and_drawn_with_its_counts():
+    bandit, other = (tb.Bandit(LINE, model=tb.GP(likelihood="poisson")) for _ in range(2))
+    bandit.observe([0.2, 0.8], [100, 20], count=[100, 10])
+    other.observe(history := bandit.history(), history.reward)
+    torch.testing.assert_close(other.predict(QUERY), bandit.predict(QUERY))
+    assert tb.plot.progress(other).collections[0].get_offsets()[:, 1].tolist() == [1, 2]

@@ -168,3 +168,26 @@ def test_streams_are_normal_unrelated_and_the_same_in_any_shard():
     others = [whole.child(2).normal(50), Stream.seeded(4, range(2000)).child("a", 1).normal(50)]
     for other in (*others, numbers.roll(1, 0), numbers.roll(1, 1)):
         assert abs((numbers * other).mean()) < 0.015
+
+
+def test_a_policy_without_a_model_cannot_read_a_posterior():
+    class Forgetful(tb.Policy):
+        uses_model = False
+
+        def score(self, posterior, round):
+            return posterior.bound(2.0)
+
+    with pytest.raises(ValueError, match="uses_model"):
+        tb.Bandit(SQUARE, Forgetful()).ask()
+
+
+@pytest.mark.parametrize("made", [lambda x: x, tb.Actions])
+def test_a_choice_that_is_no_action_of_the_space_is_named(made):
+    class Own(tb.Policy):
+        uses_model = False
+
+        def choose(self, posterior, round):
+            return made(round.random().x)
+
+    with pytest.raises(ValueError, match=r"choose must return tb\.Actions"):
+        tb.Bandit(tb.Arms(3), Own()).ask()

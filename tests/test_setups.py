@@ -194,3 +194,14 @@ def test_state_and_tensors_on_a_policy_stay_with_their_problems(way, tmp_path):
     assert study["own"].actions[..., 1].tolist() == [[0.1, 0.2, 0.3, 0.4]] * 7
     assert torch.equal(study["ucb"].records["alpha"], 10 * places.unsqueeze(1).expand(7, 4))
     assert policies["own"].count == 0
+
+
+def test_mistakes_in_a_setup_are_named():
+    with pytest.raises(ValueError, match=r"scipy\.stats"):
+        tb.envs.Branin(duration=torch.distributions.Gamma(2.0, 2.0))
+    with pytest.raises((TypeError, ValueError), match=r"tb\.designs\.Given"):
+        tb.simulate(tb.envs.Branin(), tb.UCB(), 2, 3, design=torch.zeros(3, 2))
+    for minimize in (False, True):
+        env = tb.Env(lambda x: x.square().sum(-1), tb.Box([0], [1]), optimum=0, minimize=minimize)
+        summary = tb.compare(env, {"random": tb.Random()}, problems=3, rounds=4).summary()
+        assert ("beat the stated optimum" in " ".join(str(summary).split())) != minimize

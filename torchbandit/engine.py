@@ -7,7 +7,7 @@ An `Engine` holds the parts and a `State` what they have seen. Neither ever chan
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 import torch
@@ -115,7 +115,7 @@ class Engine:
                 "design",
                 NONE if design is None else design,
                 Design,
-                "one of tb.designs, such as tb.designs.Sobol(10)",
+                "one of tb.designs, such as tb.designs.Sobol(10) or tb.designs.Given(points)",
             ),
         ):
             if isinstance(value, type) or not isinstance(value, kind):
@@ -153,7 +153,15 @@ class Engine:
             return replace(state, asked=state.asked + 1, rounds=state.rounds + 1), actions
         state = self._prepared(state, pending)
         round = self._round(state, pending, context)
-        actions = self.policy.choose(round.posterior, round)
+        posterior = round.posterior if self.policy.uses_model else cast(Posterior, _Unfitted())
+        actions = self.policy.choose(posterior, round)
+        if not isinstance(actions, Actions) or (
+            actions.arm is None and self.space.grid is not None
+        ):
+            raise ValueError(
+                "choose must return tb.Actions, with their arm numbers on a finite space, as "
+                f"round.pick and round.maximize do, not {actions!r}"
+            )
         kept = memory.checked(round.memory, self.stream.problems)
         return replace(state, asked=state.asked + 1, rounds=state.rounds + 1, memory=kept), actions
 
@@ -325,6 +333,16 @@ class Engine:
                     f"all {size} actions have been played or are pending, and repeats=False"
                 )
         return played
+
+
+class _Unfitted:
+    """What a policy gets for a posterior when it has said that it needs none."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        self()
+
+    def __call__(self, *arguments: Any) -> NoReturn:
+        raise ValueError("this policy reads the posterior, so it cannot have uses_model = False")
 
 
 def _with_failures(failures: Data | None, data: Data, failed: Tensor) -> Data:

@@ -95,6 +95,11 @@ class Env:
                 "duration must be a positive number, a function of the action or a distribution, "
                 f"not {duration!r}"
             )
+        if getattr(type(duration), "icdf", None) is torch.distributions.Distribution.icdf:
+            raise ValueError(
+                f"duration needs quantiles, which torch lacks for {duration!r}; give the "
+                "distribution from scipy.stats"
+            )
         self.vectorized, self.duration = bool(vectorized), duration
         self.f, self.space, self.noise = self.batched(f), space, noise
         self.optimum, self.minimize = optimum, minimize

@@ -63,6 +63,11 @@ class StoppingRule:
     def __post_init__(self) -> None:
         if not 0 < self.error < 1:
             raise ValueError(f"error is a probability between 0 and 1, not {self.error!r}")
+        if self.error > 0.5:
+            raise ValueError(
+                f"error is the chance of a wrong winner, so for {self.error:.0%} confidence give "
+                f"error={1 - self.error:.3g}"
+            )
         for name, value in (("tolerance", self.tolerance), ("noise", self.noise or 0)):
             if not 0 <= value < math.inf:
                 raise ValueError(f"{name} must be finite and not negative, not {value!r}")

@@ -194,9 +194,11 @@ class Bandit:
 
         Points may also be dicts such as `trial.params`, or a DataFrame, and arms numbers or names.
         In a batch `rewards` is `[B, n]`, and `x` may be shared. `noise` and `count` are as in
-        `tell`.
+        `tell`. A DataFrame's own column `count` is used, unless a parameter has that name.
         """
         shapes, rewards = self._shapes, as_double(rewards, "rewards")
+        if count is None and "count" in set(getattr(x, "columns", ())) - set(self.space.names):
+            count = None if self.gp.likelihood_part.is_additive else x["count"].fillna(1)
         points, actions = shapes.played(self._engine.space, x, rewards.shape == (self.problems, 1))
         rewards = shapes.each(rewards, "rewards", n := points.shape[1])
         variance, count = self._noise_and_count(noise, count, n)
@@ -513,7 +515,8 @@ class Bandit:
         if given == (expected := self._engine.contexts):
             return self._progress, contexts
         if self._ledger.size:
-            raise ValueError(f"this bandit's contexts have {expected} numbers, not {given}")
+            advice = "" if given else "; pass context="
+            raise ValueError(f"this bandit's contexts have {expected} numbers, not {given}{advice}")
         return self._started(self.policy, self.repeats, given), contexts
 
     @_exclusive

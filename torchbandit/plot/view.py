@@ -7,9 +7,10 @@ import torch
 
 from torchbandit.designs import DEFAULT_SIZE
 from torchbandit.live.bandit import Bandit
-from torchbandit.live.ledger import POINT, REWARD, STATUS, Status
+from torchbandit.live.ledger import COUNT, POINT, REWARD, STATUS, Status
 from torchbandit.live.tune import Result
 from torchbandit.plot.sides import sides_of
+from torchbandit.policies.thompson import Thompson
 
 
 class View:
@@ -22,7 +23,9 @@ class View:
         if not 0 <= problem < (count := self.bandit.problems or 1):
             raise ValueError(f"problem must be from 0 to {count - 1}, not {problem}")
         self.problem, self.context = problem, context
-        self.table = self.bandit._ledger.table[:, problem]
+        self.table = self.bandit._ledger.table[:, problem].copy()
+        # Predictions are for one visitor or one unit of exposure.
+        self.table[:, REWARD] /= np.where(self.table[:, COUNT] > 0, self.table[:, COUNT], 1)
         self.quantity = "loss" if self.bandit.minimize else "reward"
         self.sign = -1 if self.bandit.minimize else 1
         self.sides, self.origin = sides_of(self.bandit.space)
@@ -63,7 +66,10 @@ class View:
         return (edge, np.inf) if self.sign > 0 else (-np.inf, -edge)
 
     def score(self, x: np.ndarray) -> np.ndarray | None:
-        """None for a policy that has no score."""
+        """None for a policy that has no score, or that draws on points rather than a path."""
+        policy, posterior = self.bandit.policy, self.bandit.posterior(self.context)
+        if isinstance(policy, Thompson) and not posterior.can_sample_paths:
+            return None
         try:
             with torch.no_grad():
                 return self._own(self.bandit.score(x, context=self.context))

@@ -72,7 +72,7 @@ class Job:
     def parts(self) -> dict[str, Any]:
         """All policies get their model's design, so they start from the same points."""
         # What is no model at all is left for the engine to refuse.
-        design = self.design or getattr(self.model, "design", None)
+        design = getattr(self.model, "design", None) if self.design is None else self.design
         return {
             "environment": self.env,
             "policy": self.policy,

@@ -159,9 +159,18 @@ def _note(study: Study, baseline: str, confidence: float) -> str:
             "The optimum of {} is unknown, so noiseless values stand in for regret.",
             lambda run: not run.knows_optimum,
         ),
+        ("Actions beat the stated optimum of {}: check optimum= and minimize=.", _beats_optimum),
     ):
         if names := dict.fromkeys(name for (name, _), run in runs.items() if applies(run)):
             note += " " + sentence.format(", ".join(names))
     if not study.finished:
         note += f" The study is unfinished: {study.missing:,} problems are missing."
     return note
+
+
+def _beats_optimum(run: Run) -> bool:
+    """By more than the rounding of a tabulated optimum."""
+    if not run.knows_optimum or run.env_info.optimum_is_estimate:
+        return False
+    regret = run.simple_regret.nan_to_num(0, 0, 0)
+    return bool(regret.min() < -1e-3 * regret.abs().max() - 1e-9)
