@@ -76,7 +76,7 @@ def test_ucb1_matches_numpy():
 def spy(seen, uses_model=True):
     def choose(self, posterior, round):
         seen.append((round.data, dict(round.memory)))
-        round.memory.setdefault("turns", torch.zeros_like(posterior.noise)).add_(1)
+        round.memory.setdefault("turns", round.data.x.new_zeros(len(round.data.x), 1)).add_(1)
         round.memory["last"] = round.t
         if round.t == 99:
             raise ZeroDivisionError

@@ -27,7 +27,7 @@ EMPTY_NOISE = 1e100
 # An action's own noise variance has a scaled inverse χ² prior around the shared one, which weighs
 # as much as this many replicates. With skewed rewards, a weaker one would discount the best
 # actions.
-OWN_NOISE_DOF = 24.0
+OWN_NOISE_DOF = 16.0
 SITE_NODES, MODE_STEPS = 20, 12
 
 
