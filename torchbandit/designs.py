@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from torchbandit.search.round import Round
@@ -128,6 +128,7 @@ class Given(Design):
 
     They take any form that `Bandit.observe` does: `[n, d]`, dicts, a DataFrame, or arms' numbers or
     names. `[problems, n, d]` gives each problem its own. A point outside the space is refused.
+    An arm that is not on offer gives way to the next of them that is, or else to a random one.
     """
 
     points: Any
@@ -154,6 +155,8 @@ class Given(Design):
         given, arms = own(points), None if arm is None else own(arm)
 
         def choose(turn: int, round: Round) -> Actions:
+            if round.available is not None and arms is not None:
+                return _first_on_offer(round, arms.roll(-turn, 1))
             actions = GivenActions(x[:, turn], None if arms is None else arms[:, turn])
             actions.values = given[:, turn].clone()
             return actions
@@ -166,6 +169,14 @@ NONE = Uniform(0)
 
 def _lots(round: Round) -> Float[Tensor, "B M"]:
     return round.stream.child("random").uniform(round.space.size or 0)
+
+
+def _first_on_offer(round: Round, arms: Int[Tensor, "B n"]) -> Actions:
+    assert round.available is not None
+    found, first = round.available.expand(len(arms), -1).gather(1, arms).max(1, keepdim=True)
+    spare = round.random().arm
+    assert spare is not None
+    return round.arm(arms.gather(1, first).squeeze(1).where(found.squeeze(1), spare))
 
 
 def _plain(points: Any) -> Any:

@@ -42,7 +42,7 @@ class Maximizer:
 
     def __call__(self, score: Score, round: "Round") -> Actions:
         if (arms := round.posterior.arms) is not None:
-            if round.failures is None and round.barred is None:
+            if round.failures is None and not round.bars_any:
                 return round.arm(score.best_arm(arms))
             return round.pick(round.all_arms, score(arms))
         x = self._climb(score, round)

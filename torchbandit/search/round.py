@@ -49,6 +49,13 @@ class Round:
     context: Context = None
     # Whether the posterior has yet to see the history.
     lagging: bool = False
+    # The arms on offer, where not all are.
+    available: Bool[Tensor, "B M"] | None = None
+
+    @property
+    def bars_any(self) -> bool:
+        """Whether some actions of the space may not be played in this round."""
+        return self.barred is not None or self.available is not None
 
     @property
     def data(self) -> Data:
@@ -112,7 +119,7 @@ class Round:
         stream, grid = self.stream.child("random"), self.space.grid
         if grid is None:
             return self.first_allowed(stream.uniform(self.space.encoding.features))
-        if self.barred is None:
+        if not self.bars_any:
             return self.arm((stream.uniform() * len(grid)).long())
         return self.pick(self.all_arms, stream.uniform(len(grid)), cautious=False)
 
@@ -139,13 +146,17 @@ class Round:
     def allowed(self, candidates: Actions, values: Values) -> Values:
         """Barred candidates go below all others, even those whose score is NaN or -inf."""
         values = values.nan_to_num(torch.finfo(values.dtype).min)
-        if self.barred is None:
+        if not self.bars_any:
             return values
         return values.masked_fill(self.is_barred(candidates), -torch.inf)
 
     def is_barred(self, candidates: Actions) -> Bool[Tensor, "B m"]:
-        keys = self._keys(candidates)
-        return self._barred_keys.gather(1, torch.searchsorted(self._barred_keys, keys)) == keys
+        """Whether each may not be played again, or is not on offer."""
+        if self.available is None:
+            return _among(self._keys(candidates), self._barred_keys)
+        if candidates.arm is not None:
+            return ~self._playable.gather(1, candidates.arm)
+        return ~_among(point_key(candidates.x), _sorted(point_key(self.all_arms.x), self._playable))
 
     @property
     def layout(self) -> Layout:
@@ -166,13 +177,30 @@ class Round:
 
     @cached_property
     def _barred_keys(self) -> Float[Tensor, "B n+1"]:
-        """In order, and ending on one that no action has."""
         assert self.barred is not None
-        keys = self._keys(Actions(self.barred.x, self.barred.arm))
-        keys = keys.where(self.barred.present, torch.inf)
-        return torch.nn.functional.pad(keys, (0, 1), value=torch.inf).sort(1).values
+        return _sorted(self._keys(Actions(self.barred.x, self.barred.arm)), self.barred.present)
+
+    @cached_property
+    def _playable(self) -> Bool[Tensor, "B M"]:
+        """The arms on offer that are not barred. Where all are barred, one of them is repeated."""
+        assert self.available is not None
+        offered = self.available.expand(self.stream.problems, -1)
+        if self.barred is None:
+            return offered
+        fresh = offered & ~_among(self._keys(self.all_arms), self._barred_keys)
+        return fresh.where(fresh.any(1, keepdim=True), offered)
 
     def _keys(self, actions: Actions) -> Values:
         if actions.arm is None or self.space.grid is None:
             return point_key(actions.x).nan_to_num_()
         return actions.arm.double().contiguous()
+
+
+def _sorted(keys: Values, present: Bool[Tensor, "B n"]) -> Float[Tensor, "B n+1"]:
+    """The keys that are present, in order, and then one that no action has."""
+    keys = keys.where(present, torch.inf)
+    return torch.nn.functional.pad(keys, (0, 1), value=torch.inf).sort(1).values
+
+
+def _among(keys: Values, in_order: Float[Tensor, "B n"]) -> Bool[Tensor, "B m"]:
+    return in_order.gather(1, torch.searchsorted(in_order, keys)) == keys
