@@ -34,7 +34,6 @@ def test_numbers_stay_and_labels_become_one_hot(frame):
     assert columns.names == list(frame)
     assert columns.groups == [0, 1, 1, 2, 2, 3, 3, 4]
     assert columns.categorical == [False, True, True, True, False]
-    assert columns.logarithmic == [True, False, False, False, False]
 
 
 def test_new_rows_are_encoded_like_the_old(frame):
@@ -55,14 +54,10 @@ def test_new_rows_are_encoded_like_the_old(frame):
     [
         [1.0, np.nan, 2.0],
         [1.0, -np.inf, 2.0],
-        ["a", None, "b"],
-        ["a", " ", "b"],
         ["1", "n/a", "2"],
         [1, "12 mg", 2],
         pd.array([1, None, 2], dtype="Int64"),
         pd.array([1.5, None, 2], dtype="float64[pyarrow]"),
-        pd.array([True, None, False], dtype="boolean"),
-        pd.Categorical(["a", None, "b"]),
     ],
 )
 def test_a_bad_cell_is_named(cells):
@@ -83,6 +78,21 @@ def test_quantities_never_become_categories(cells):
 )
 def test_labels_that_resemble_numbers_or_gaps_are_categories(cells):
     assert encode_columns(pd.DataFrame({"x": cells})).levels == [cells]
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["a", None, "b", " "],
+        pd.array([True, None, False, None], dtype="boolean"),
+        pd.Categorical(["a", None, "b", None]),
+    ],
+)
+def test_a_blank_label_is_a_level(cells):
+    frame = pd.DataFrame({"x": cells})
+    columns = encode_columns(frame)
+    assert columns.values.tolist() == [[1, 0, 0], [0, 0, 1], [0, 1, 0], [0, 0, 1]]
+    assert columns.encode(frame[1:2]).tolist() == [[0, 0, 1]]
 
 
 def test_numbers_held_as_text_or_objects_are_read_exactly():

@@ -59,6 +59,9 @@ def compare(
         list[str] | None,
         Option(help="The table's columns that describe an arm, with commas between."),
     ] = None,
+    decimal: Annotated[
+        str | None, Option(help="The table's decimal mark, where its numbers do not show it.")
+    ] = None,
     minimize: Annotated[
         bool, Option("--minimize/--maximize", help="Which of the table's rewards are good.")
     ] = False,
@@ -88,6 +91,7 @@ def compare(
         from torchbandit.cli import build, commands
 
         table = {"reward": reward, "features": features, "minimize": minimize, "resample": resample}
+        table["decimal"] = decimal
         name, env = build.environment_from_options(environment, noise, shift, duration, table)
         named = build.policies_from_text(policies or build.default_policies(env))
         options: dict[str, Any] = {

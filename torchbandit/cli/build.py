@@ -25,7 +25,7 @@ from torchbandit.envs.base import Env
 from torchbandit.gp.model import GP
 from torchbandit.policies.base import Policy
 from torchbandit.study.setups import Setup
-from torchbandit.tables.files import read_sheet
+from torchbandit.tables.sheet import read_sheet
 
 # A learning model's exact draws cost the cube of the number of arms, which soon means minutes.
 MOST_ARMS_FOR_THOMPSON = 1000
@@ -152,7 +152,7 @@ def _with_duration(options: dict[str, Any], where: str) -> dict[str, Any]:
 
 
 def _columns(path: Path) -> list[str]:
-    return [name.strip() for name in read_sheet(path.expanduser(), lambda cell: False).cells]
+    return list(read_sheet(path).cells)
 
 
 def _value(text: str) -> int | float | str:

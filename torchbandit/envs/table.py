@@ -21,13 +21,14 @@ class Table(Listed):
     """Each distinct combination of features is an arm, and rows that share one are replicates.
 
     Args:
-        frame_or_path: A DataFrame or a delimited text file, with one measurement a row.
+        frame_or_path: A DataFrame, a delimited text file or a workbook, with one measurement a row.
         reward: The column that holds the reward.
-        features: The columns that describe an arm. By default all but ids and other outcomes.
+        features: The columns that describe an arm. By default all but ids and notes.
         minimize: Whether low rewards are good.
         resample: Whether a pull pays one of the arm's replicates at random, or else their mean.
         noise: The *standard deviation* of Gaussian noise to add.
         duration: How long a trial takes, as in `tb.Env`.
+        decimal: The decimal mark, "." or ",", for a file whose numbers do not show it.
     """
 
     def __init__(
@@ -40,8 +41,9 @@ class Table(Listed):
         noise: float = 0.0,
         *,
         duration: Duration = 1.0,
+        decimal: str | None = None,
     ) -> None:
-        self.measurements = table = read_measurements(frame_or_path, reward, features)
+        self.measurements = table = read_measurements(frame_or_path, reward, features, decimal)
         self.resample = resample
         means = pd.Series(table.rewards).groupby(table.arm_of_row).mean()
         super().__init__(Arms(table.arms), as_double(means, "rewards"), noise, minimize, duration)

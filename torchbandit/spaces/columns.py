@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import reprlib
 import unicodedata
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -31,7 +32,6 @@ class Columns:
     names: list[Hashable]
     groups: list[int]
     categorical: list[bool]
-    logarithmic: list[bool]
     levels: list[list[Any]]  # in one-hot order; empty for a numeric column
 
     def encode(self, cells: Mapping[Hashable, Any]) -> Float[np.ndarray, "m d"]:
@@ -43,8 +43,6 @@ class Columns:
             _categories(frame[name]) if categorical else read_numbers(frame[name])
             for name, categorical in zip(self.names, self.categorical, strict=True)
         ]
-        for column in columns:
-            require_complete(column)
         return _stack(columns, self.levels)
 
 
@@ -54,15 +52,12 @@ def encode_columns(frame: pd.DataFrame) -> Columns:
         raise ValueError(f"The features need a row and a column, but have shape {frame.shape}.")
     require_distinct(list(frame.columns))
     columns = [read_column(column) for _, column in frame.items()]
-    for column in columns:
-        require_complete(column)
     levels = [levels_of(column) for column in columns]
     return Columns(
         values=_stack(columns, levels),
         names=list(frame.columns),
         groups=[source for source, own in enumerate(levels) for _ in range(len(own) or 1)],
         categorical=[bool(own) for own in levels],
-        logarithmic=[not is_text(column) and is_log_spaced(column) for column in columns],
         levels=levels,
     )
 
@@ -84,7 +79,7 @@ def is_log_spaced(values: Shaped[np.ndarray, " M"]) -> bool:
 
 
 def read_column(column: pd.Series, decimal: str = ".") -> pd.Series:
-    """The column as numbers or as a pandas categorical, with NaN for empty cells.
+    """The column as numbers or as a pandas categorical, in which a blank cell is the label "".
 
     Text that is mostly numbers must be all numbers, so that one bad cell cannot turn a quantity
     into categories. A column that is categorical already stays so.
@@ -95,10 +90,16 @@ def read_column(column: pd.Series, decimal: str = ".") -> pd.Series:
         return read_numbers(column)
     if is_text(column) or column.dtype.kind == "b" or not _mostly_numbers(column):
         return _categories(column)
-    return read_numbers(
-        column, decimal, " If the column holds labels, start them with a letter, or give a "
-        "DataFrame in which it has the dtype 'category'.",
-    )  # fmt: skip
+    advice = " If these are labels, start them with a letter, or use the dtype 'category'."
+    numbers = read_numbers(column, decimal, advice)
+    # 20 is 20.0, but as versions 3.1 and 3.10 differ, and as codes 7 and 07.
+    spelt = as_text(column[first := ~column.duplicated()]).str.replace(r"[.,]0*$", "", regex=True)
+    plain = (~spelt.duplicated() & spelt.str.fullmatch(r"\d[\d.,]*")).to_numpy(bool)
+    spelt, values = spelt[plain], numbers[first].to_numpy()[plain]
+    if (again := numbers[first][plain].duplicated().to_numpy()).any():
+        problem = f"may be the number {spelt[values == values[again][0]].iloc[0]} or another label."
+        raise cell_error(spelt, again, f"{problem} Write equal numbers alike.{advice}")
+    return numbers
 
 
 def read_numbers(column: pd.Series, decimal: str = ".", advice: str = "") -> pd.Series:
@@ -106,7 +107,7 @@ def read_numbers(column: pd.Series, decimal: str = ".", advice: str = "") -> pd.
     if column.dtype.kind in "biuf":
         whole = column.dtype.kind == "i" and not column.hasnans
         return column.astype("int64" if whole else "float64")
-    text = column.astype("string[pyarrow]").fillna("").str.strip().str.replace("\u2212", "-")
+    text = as_text(column).str.replace("\u2212", "-")
     if text.str.fullmatch(r"-?[0-9]{1,18}").all():
         return text.astype("int64[pyarrow]").astype("int64")
     if text.str.fullmatch("(?:true|false)?", case=False).all():
@@ -114,9 +115,14 @@ def read_numbers(column: pd.Series, decimal: str = ".", advice: str = "") -> pd.
     readable = text.str.fullmatch(f"(?:{NUMBER})?".replace(r"\.", f"[{decimal}]"), case=False)
     if not readable.all():
         example = f"1200{decimal}5"
-        raise _cell_error(column, ~readable, f"is not a plain number such as {example}.{advice}")
+        raise cell_error(column, ~readable, f"is not a plain number such as {example}.{advice}")
     text = text.str.replace(decimal, ".").mask(text == "", "nan")
     return text.astype("float64[pyarrow]").astype("float64")
+
+
+def as_text(column: pd.Series) -> pd.Series:
+    """Each cell as text without spaces around it, and "" if it is missing."""
+    return column.astype("string[pyarrow]").fillna("").str.strip()
 
 
 def is_text(column: pd.Series) -> bool:
@@ -136,12 +142,9 @@ def levels_of(column: pd.Series) -> list[Any]:
 
 
 def require_complete(column: pd.Series) -> None:
-    """Refuse a missing or infinite value in a column from `read_column`."""
-    bad = column.isna() if is_text(column) else ~np.isfinite(column)
-    if bad.any():
-        raise _cell_error(
-            column, bad, "is missing or infinite. Correct it, or leave out the row or the column."
-        )
+    """Refuse a missing or infinite number in a column from `read_column`."""
+    if not is_text(column) and (bad := ~np.isfinite(column)).any():
+        raise cell_error(column, bad, "is missing or infinite. Correct it, or leave out the row.")
 
 
 def require_distinct(names: list[Any]) -> None:
@@ -158,11 +161,7 @@ def describe_column(name: Hashable, content: list[Any] | np.ndarray) -> str:
         span = f"from {content.min():g} to {content.max():g}"
         return f"{name}: number, {len(np.unique(content)):,} levels {span}{scale}"
     labels = [str(level) for level in content]
-    shown = [
-        repr(label if len(label) <= 20 else f"{label[:9]}...{label[-8:]}") for label in labels[:4]
-    ]
-    line = f"{name}: category, {len(labels)} levels ({', '.join(shown)}"
-    line += ", ...)" if len(labels) > 4 else ")"
+    line = f"{name}: category, {len(labels)} levels {reprlib.repr(labels)}"
     # Not merged: CO and Co are different substances.
     seen: dict[str, str] = {}
     for label in labels:
@@ -189,44 +188,43 @@ def _mostly_numbers(column: pd.Series) -> bool:
 
 
 def _categories(column: pd.Series) -> pd.Series:
-    """Labels in order of first appearance, equal when they differ only in spaces around them."""
+    """Labels in order of first appearance, equal when they differ only in their spaces."""
     import pandas as pd
 
-    if is_text(column):
+    if is_text(column) and not column.hasnans:
         return column
     try:
         codes, raw = column.factorize()
     except TypeError as error:
         raise ValueError(f"Column {column.name!r} must hold one value a cell ({error}).") from None
     tidy = [
-        unicodedata.normalize("NFC", x).strip() or None if isinstance(x, str) else x
+        " ".join(unicodedata.normalize("NFC", x).split()) if isinstance(x, str) else x
         for x in raw.tolist()
     ]
-    merged, levels = pd.Series([*tidy, None], dtype=object).factorize()
-    return pd.Series(
-        pd.Categorical.from_codes(merged[codes], levels), column.index, name=column.name
-    )
+    merged, levels = pd.Series(tidy + [""] * column.hasnans, dtype=object).factorize()
+    labels = pd.Categorical.from_codes(merged[codes], levels)
+    return pd.Series(labels, column.index, name=column.name)
 
 
 def _stack(columns: list[pd.Series], levels: list[list[Any]]) -> Float[np.ndarray, "m d"]:
     blocks = []
     for column, own in zip(columns, levels, strict=True):
         if not own:
+            require_complete(column)
             blocks.append(column.to_numpy()[:, None])
             continue
         place = {level: position for position, level in enumerate(own)}
         known = np.array([place.get(level, -1) for level in column.cat.categories], dtype=int)
         codes = known[column.cat.codes.to_numpy()]
         if (codes < 0).any():
-            raise _cell_error(column, codes < 0, f"is not one of the known categories {own}.")
+            raise cell_error(column, codes < 0, f"is not one of the known categories {own}.")
         blocks.append(codes[:, None] == np.arange(len(own)))
     return np.concatenate(blocks, axis=1, dtype=np.float64)
 
 
-def _cell_error(column: pd.Series, bad: pd.Series | np.ndarray, problem: str) -> ValueError:
-    """An error on the first bad cell. A file's rows are indexed by "line", and are named so."""
+def cell_error(column: pd.Series, bad: pd.Series | np.ndarray, problem: str) -> ValueError:
+    """An error on the first bad cell."""
     first = int(np.argmax(np.asarray(bad, dtype=bool)))
     value = column.iloc[first]
     shown = repr(value) if isinstance(value, str) else f"the value ({value})"
-    place = f"{column.index.name or 'row'} {column.index[first]}"
-    return ValueError(f"Column {column.name!r}, {place}: {shown} {problem}")
+    return ValueError(f"Column {column.name!r}, row {column.index[first]}: {shown} {problem}")

@@ -1,9 +1,7 @@
 """Finds a table's arms and their rewards."""
 
-import difflib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,6 +9,8 @@ from jaxtyping import Float, Int
 
 from torchbandit.files import FilePath
 from torchbandit.spaces.columns import (
+    as_text,
+    cell_error,
     describe_column,
     levels_of,
     read_column,
@@ -18,8 +18,8 @@ from torchbandit.spaces.columns import (
     require_complete,
     require_distinct,
 )
-from torchbandit.tables.features import choose_features, plain_name
-from torchbandit.tables.files import Sheet, read_sheet
+from torchbandit.tables.features import choose_features
+from torchbandit.tables.sheet import DONE, read_sheet, status
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,76 +57,75 @@ def read_measurements(
     frame_or_path: pd.DataFrame | FilePath,
     reward: str | int,
     features: Sequence[str | int] | str | int | None = None,
+    decimal: str | None = None,
 ) -> Measurements:
     """Read one measurement a row; rows with equal features are replicates of one arm.
 
     Names match without regard to letter case and spaces. The columns of a file with no header
-    are named by position, from 1. Without `features`, every column is one except the reward,
-    row ids and evident outcomes; a column that could be read either way is an error.
+    are named by position, from 1. Without `features`, every column is one except the reward, ids
+    and notes. Without `decimal`, the numbers show their mark. Two readings raise a ValueError.
     """
-    if isinstance(frame_or_path, pd.DataFrame):
-        sheet = Sheet(frame_or_path, ".", [])
-    else:
-        path = Path(frame_or_path).expanduser()
-        sheet = read_sheet(path, lambda cell: plain_name(cell) == plain_name(reward))
-    names = [str(name).strip() or f"Unnamed: {place}" for place, name in enumerate(sheet.cells)]
-    require_distinct(names)
-    cells = sheet.cells.set_axis(names, axis="columns").dropna(how="all")
-    reward = _find(reward, names, sheet.notes)
-    rewards = read_numbers(cells[reward], sheet.decimal).astype("float64")
-    measured = rewards.notna().to_numpy()
+    asked = [features] if isinstance(features, str | int | np.integer) else features
+    sheet = read_sheet(frame_or_path, [reward, *([] if asked is None else asked)])
+    cells, reward, names = sheet.cells, sheet.find(reward), list(sheet.cells)
+    others = [name for name in names if name != reward]
+    measured = (status(cells[reward]) == DONE).to_numpy(copy=True)
+    if optuna := {"number", "state", "datetime_start"} <= set(names):
+        measured &= as_text(cells["state"]).str.endswith("COMPLETE").to_numpy(bool)
+        asked = [name for name in others if name.startswith("params_")] if asked is None else asked
     if not measured.any():
         raise ValueError(f"The table has no measurements: column {reward!r} holds no values.")
-    require_complete(rewards[measured])
-
-    after_reward = names[names.index(reward) + 1 :]
-    used = others = [name for name in names if name != reward]
-    if features is not None:
-        asked = [features] if isinstance(features, str | int | np.integer) else features
-        used = list(dict.fromkeys(_find(name, names, sheet.notes) for name in asked))
-        if reward in used:
-            raise ValueError(f"Column {reward!r} cannot be both the reward and a feature.")
-    elif isinstance(frame_or_path, pd.DataFrame):
-        # As in a file, where a time is text.
-        cells = cells.astype({name: object for name in used if cells[name].dtype.kind == "M"})
-    table = pd.DataFrame({name: read_column(cells[name], sheet.decimal) for name in used})
-    if features is None:
-        left_out = choose_features(table, after_reward)
-        used = [name for name in used if name not in left_out]
+    if asked is None:
+        require_distinct(names)
+        left_out = choose_features(cells[others], names[names.index(reward) + 1 :])
+        used = [name for name in others if name not in left_out]
     else:
-        left_out = {name: "not among the features given" for name in others if name not in used}
+        used = list(dict.fromkeys(map(sheet.find, asked)))
+        left_out = {name: "not among the features" for name in others if name not in used}
+    if reward in used:
+        raise ValueError(f"Column {reward!r} cannot be both the reward and a feature.")
     if not used:
         reasons = "".join(f" Column {name!r} is {why}." for name, why in left_out.items())
         raise ValueError(f"The table has no features beside the reward {reward!r}.{reasons}")
 
-    table = table.loc[measured, used]
-    for name in used:
-        require_complete(table[name])
-        levels_of(table[name])
+    decimal, cells = sheet.decimal([reward], used, decimal), cells[measured]
+    rewards = read_numbers(cells[reward], decimal).astype("float64")
+    _refuse_totals(cells[list(dict.fromkeys([*used, others[0]]))], rewards)
+    table = pd.DataFrame({name: read_column(cells[name], decimal) for name in used})
+    if optuna:  # where a parameter was inactive, any one value serves
+        table = table.fillna(table.median(numeric_only=True))
+    for _, column in [(reward, rewards), *table.items()]:
+        require_complete(column)
+        _refuse_merged(column)
     arm_of_row = table.groupby(used, sort=False, observed=True).ngroup().to_numpy(copy=True)
     arms = table.iloc[np.unique(arm_of_row, return_index=True)[1]].reset_index(drop=True)
-    notes = list(sheet.notes)
-    if features is None and len(used) > 1:
-        late = after_reward if used[0] not in after_reward else []
-        if odd := [name for name in used if name in late or 2 * arms[name].nunique() > len(table)]:
-            notes.append(
-                f"Taken as features although they follow the reward or differ in most rows: "
-                f"{', '.join(odd)}. If one was measured rather than set, name the features."
-            )
-    skipped = len(sheet.cells) - len(table)
-    return Measurements(
-        arms, arm_of_row, rewards.to_numpy()[measured], reward, left_out, skipped, notes
-    )
+    notes = sheet.notes + ["Numbers have decimal commas."] * (decimal == ",")
+    varied = [name for name in used if 2 * arms[name].nunique() > len(table)]
+    if asked is None and len(used) > 1 and varied:
+        notes.append(f"These differ in most rows: {varied}. If one is an outcome, give `features`.")
+    skipped = len(measured) - len(table)
+    return Measurements(arms, arm_of_row, rewards.to_numpy(), reward, left_out, skipped, notes)
 
 
-def _find(wanted: str | int, names: list[str], notes: list[str]) -> str:
-    if str(wanted) in names:
-        return str(wanted)
-    matches = [name for name in names if plain_name(name) == plain_name(wanted)]
-    if len(matches) == 1:
-        return matches[0]
-    if matches:
-        raise ValueError(f"{wanted!r} could mean any of the columns {matches}. Spell it exactly.")
-    close = difflib.get_close_matches(str(wanted), names, n=1)
-    hint = [f"Did you mean {name!r}?" for name in close]
-    raise ValueError(" ".join([f"No column {wanted!r}. The columns are {names}.", *hint, *notes]))
+def _refuse_totals(labels: pd.DataFrame, rewards: pd.Series) -> None:
+    """A total shows by its label or, in the last row and in any language, by its arithmetic."""
+    last, above = rewards.iloc[-1], rewards.iloc[:-1]
+    is_sum = len(above) > 2 and last > above.max() and np.isclose(last, above.sum())
+    is_mean = len(above) > 1 and np.isclose(last, above.mean(), rtol=0.01)
+    for _, column in labels.select_dtypes(exclude="number").items():
+        text = as_text(column.drop_duplicates(keep=False))
+        summary = text.str.fullmatch(r"(.+ |sub)?totals?:?", case=False)
+        words = r"\D*" if is_sum else "|mean|average|avg" if is_mean else "total"
+        summary |= (text.index == rewards.index[-1]) & text.str.fullmatch(words, case=False)
+        if summary.any():
+            problem = "may label an arm or a row of totals. Delete totals; rename or move an arm."
+            raise cell_error(text, summary, problem)
+
+
+def _refuse_merged(column: pd.Series) -> None:
+    """Each label stands once, above blanks, as merged cells and pivot tables have them."""
+    if "" in (levels := levels_of(column)) and len(levels) > 2:
+        blank = (column == "").to_numpy()
+        if not blank[0] and np.roll(blank, -1)[~blank].all() and column[~blank].is_unique:
+            problem = "may mean none, or the label above. Write one of them in the blank cells."
+            raise cell_error(column, blank, problem)
