@@ -63,7 +63,7 @@ def calls(path: Path) -> dict[str, Call]:
         "begin": lambda bandit: bandit.begin(GRID[3:4, None]),
         "observe": lambda bandit: bandit.observe(GRID[:3, None], [[1, 2, 3], [3, 2, 1]]),
         "best": lambda bandit: bandit.best(),
-        "save": lambda bandit: bandit.save(path),
+        "save": lambda bandit: bandit.save(path, overwrite=True),
     }
 
 

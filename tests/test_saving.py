@@ -235,8 +235,8 @@ def test_a_changed_number_is_refused(saved):
 def test_a_newer_file_and_a_foreign_one_are_refused(saved):
     with safe_open(saved, "np") as file:
         metadata = file.metadata()
-    save_file(load_file(saved), saved, metadata | {"version": "3"})
-    with pytest.raises(ValueError, match="version 3, from a newer torchbandit"):
+    save_file(load_file(saved), saved, metadata | {"version": "4"})
+    with pytest.raises(ValueError, match="version 4, from a newer torchbandit"):
         tb.Bandit.load(saved)
     save_file({"weight": np.zeros(3)}, saved)
     with pytest.raises(ValueError, match="not a saved bandit"):
@@ -263,7 +263,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(saved, monkeypatch):
     content = saved.read_bytes()
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match="No space"):
-        tb.Bandit(MIXED).save(saved)
+        tb.Bandit(MIXED).save(saved, overwrite=True)
     assert saved.read_bytes() == content
     assert list(saved.parent.iterdir()) == [saved]
 
@@ -272,7 +272,7 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(saved, monkeypatch):
 def test_saving_keeps_permissions_and_follows_links(saved):
     saved.chmod(0o600)
     (link := saved.with_name("link")).symlink_to(saved)
-    tb.Bandit(MIXED).save(link)
+    tb.Bandit(MIXED).save(link, overwrite=True)
     assert link.is_symlink()
     assert saved.stat().st_mode & 0o777 == 0o600
     assert tb.Bandit.load(saved).space.names == MIXED.names
