@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Hashable, Iterable
+from contextlib import AbstractContextManager
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +19,7 @@ from torchbandit.identify.lift import Lift, lifts
 from torchbandit.identify.stopping import StoppingRule
 from torchbandit.identify.tally import Bounds, Tally, check_counts
 from torchbandit.identify.totals import CONVERSIONS, VISITORS, Totals, span
+from torchbandit.storage.revisions import WAIT_SECONDS, Revisions, edited
 from torchbandit.streams import Stream
 from torchbandit.tensors import CPU, as_double, as_scalar
 
@@ -62,6 +65,7 @@ class ABTest:
             )
         # NumPy's generator would repeat the numbers of a user's simulation that has the same seed.
         self._seed, self._stream = seed, Stream.seeded(seed, range(1)).child("variants")
+        self._revisions = Revisions()
 
     def observe(self, name: Hashable, conversions: Any, visitors: Any) -> None:
         """Add a batch of new visitors to a variant's totals.
@@ -222,11 +226,14 @@ class ABTest:
         ]
         return pd.DataFrame(rows, columns=["variant", "visitors", *Lift._fields])
 
-    def save(self, path: FilePath) -> None:
+    def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write the test to one JSON file. A crash leaves the old file or the new one.
 
         Raises:
             ValueError: A name is not a text, a number or a tuple of those.
+            FileExistsError: Unless `overwrite`, the file is not a test, has visitors that this one
+                lacks, or was changed by another writer since this one read it. See `edit`.
+            PermissionError: The file is read-only.
         """
         test = {
             "names": self.names,
@@ -237,7 +244,21 @@ class ABTest:
             "draws": str(self._stream.salt),
             "history": [sums.tolist() for sums in self._totals.history],
         }
-        ab_file.write(path, test)
+        self._revisions.save(ab_file.Record(test), path, overwrite)
+
+    @classmethod
+    def edit(
+        cls, path: FilePath, *, timeout: float | None = WAIT_SECONDS
+    ) -> AbstractContextManager["ABTest"]:
+        """`with ABTest.edit(path) as test:` locks the file, loads it, and saves it at the end.
+
+        Any number of processes can share a file in this way. A block that raises saves nothing.
+        After `timeout` seconds, a wait for the lock raises `TimeoutError`.
+        """
+        return edited(path, cls.load, timeout)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_revisions": copy(self._revisions)}
 
     @classmethod
     def load(cls, path: FilePath) -> "ABTest":
@@ -246,10 +267,11 @@ class ABTest:
         Raises:
             ValueError: The file is damaged, is not an A/B test or has a newer format.
         """
-        saved = ab_file.read(path)
+        saved, revision = ab_file.read(path)
         test = cls(**{key: saved[key] for key in ("names", "error", "tolerance", "seed", "bounds")})
         test._stream = replace(test._stream, salt=int(saved["draws"]))
         test._totals = Totals(test.bounds, _numbers(saved["history"], "history").unbind())
+        test._revisions.note(path, revision)
         return test
 
     def summary(self) -> str:

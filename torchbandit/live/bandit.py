@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial, wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
@@ -38,6 +40,7 @@ from torchbandit.predictions import Prediction
 from torchbandit.protocols import Context, Posterior
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Actions, Domain
+from torchbandit.storage.revisions import WAIT_SECONDS, Revisions, edited
 from torchbandit.streams import Batch
 from torchbandit.tensors import as_count, as_double, saved_modes, set_modes
 
@@ -98,6 +101,7 @@ class Bandit:
         self.device = choose_device(device, self.problems or 1)
         self.seed, self.minimize = as_count(seed, "seed", least=0), bool(minimize)
         self._shapes, self._lock = Shapes(self.problems, self.device), threading.RLock()
+        self._revisions = Revisions()
         self._batch = _batch or Batch(range(self._shapes.size), self._shapes.size)
         self._progress = self._started(UCB() if policy is None else policy, bool(repeats), None)
 
@@ -254,9 +258,26 @@ class Bandit:
         return self._ledger.to_frame(self.space, self.problems is not None)
 
     @_exclusive
-    def save(self, path: FilePath) -> None:
-        """Write one file, atomically, from which `load` goes on with the same actions."""
-        self._snapshot().write(path)
+    def save(self, path: FilePath, *, overwrite: bool = False) -> None:
+        """Write one file, atomically, from which `load` goes on with the same actions.
+
+        Raises:
+            FileExistsError: Unless `overwrite`, the file is not a bandit, has results that this one
+                lacks, or was changed by another writer since this one read it. See `edit`.
+            PermissionError: The file is read-only.
+        """
+        self._revisions.save(self._snapshot(), path, overwrite)
+
+    @classmethod
+    def edit(
+        cls, path: FilePath, *, timeout: float | None = WAIT_SECONDS, **options: Any
+    ) -> AbstractContextManager["Bandit"]:
+        """`with Bandit.edit(path) as bandit:` locks the file, loads it, and saves it at the end.
+
+        Any number of processes can share a file in this way. A block that raises saves nothing.
+        `options` are those of `load`. After `timeout` seconds, a wait raises `TimeoutError`.
+        """
+        return edited(path, partial(cls.load, **options), timeout)
 
     @classmethod
     def load(
@@ -276,7 +297,9 @@ class Bandit:
         """
         snapshot = Snapshot.read(path)
         parts = snapshot.parts(space=space, policy=policy, model=model, design=design)
-        return cls._from(snapshot, parts, device)
+        bandit = cls._from(snapshot, parts, device)
+        bandit._revisions.note(path, snapshot.revision)
+        return bandit
 
     @classmethod
     def replayed(
@@ -380,7 +403,8 @@ class Bandit:
             "model": self.gp,
             "design": self.design,
         }
-        return self._from, (self._snapshot(), parts, self.device)
+        writer = {"_revisions": copy(self._revisions)}
+        return self._from, (self._snapshot(), parts, self.device), writer
 
     @_exclusive
     def _snapshot(self) -> Snapshot:

@@ -1,25 +1,22 @@
 """Opens the file from which `minimize` resumes."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
-from torchbandit.files import FilePath, drafts_of, located
+from torchbandit.files import FilePath, located
 from torchbandit.live.bandit import Bandit
+from torchbandit.storage.locks import BusyError, locked
 
 
 @contextmanager
 def resumed(fresh: Bandit, checkpoint: FilePath) -> Iterator[Bandit]:
     """The checkpoint's bandit, which no other run can have meanwhile. A dead run holds no lock."""
-    from filelock import FileLock, Timeout
-
     path = located(checkpoint)
-    try:
-        lock = FileLock(path.with_name(f".{path.name}.lock")).acquire(timeout=0)
-    except Timeout:
-        raise RuntimeError(
-            f"another run is using the checkpoint {checkpoint}; wait for it, or name another file"
-        ) from None
-    with lock:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(path, timeout=0))
+        except BusyError as error:
+            raise RuntimeError(str(error)) from None
         bandit = fresh
         if path.exists():
             bandit = Bandit.load(
@@ -37,8 +34,6 @@ def resumed(fresh: Bandit, checkpoint: FilePath) -> Iterator[Bandit]:
                         f"{getattr(bandit, name)}, not {getattr(fresh, name)}; name another file"
                     )
             bandit.repeats = fresh.repeats
-        for draft in drafts_of(path):
-            draft.unlink()
         # A folder that cannot be written should show before the first trial, not after it.
         bandit.save(path)
         yield bandit

@@ -1,18 +1,15 @@
 """What a saved shard keeps beside its results: a state to go on from, and a trace to replay."""
 
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import cloudpickle
-import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from torchbandit.descriptions import Arrays
 from torchbandit.files import write_atomically
 from torchbandit.policies.memory import is_ours
+from torchbandit.storage import array_files
 from torchbandit.study.rollout import Rollout
 
 # How many of a shard's problems have a trace.
@@ -31,19 +28,14 @@ class Checkpoint(NamedTuple):
 
     def write(self, path: Path) -> None:
         arrays = _prefixed("state", self.state) | _prefixed("trace", self.trace)
-        arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-        write_atomically(path, save(arrays, {"rounds": str(self.rounds), "crc32": _crc(arrays)}))
+        write_atomically(path, array_files.encode(arrays, {"rounds": str(self.rounds)})[0])
 
     @staticmethod
     def read(path: Path) -> "Checkpoint | None":
         """None if it is missing or damaged, which costs only time."""
         try:
-            with safe_open(path, framework="np") as file:
-                notes = file.metadata() or {}
-                arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
-        except (SafetensorError, OSError):
-            return None
-        if notes.get("crc32") != _crc(arrays):
+            arrays, notes = array_files.read(path)
+        except (ValueError, OSError):
             return None
         return Checkpoint(int(notes["rounds"]), _under("state", arrays), _under("trace", arrays))
 
@@ -91,10 +83,3 @@ def _prefixed(group: str, arrays: Arrays) -> Arrays:
 def _under(group: str, arrays: Arrays) -> Arrays:
     prefix = f"{group}."
     return {name[len(prefix) :]: own for name, own in arrays.items() if name.startswith(prefix)}
-
-
-def _crc(arrays: Arrays) -> str:
-    total = 0
-    for name in sorted(arrays):
-        total = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, total)
-    return str(total)
