@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchbandit.growing import Growing
 from torchbandit.spaces.base import Actions, point_key
-from torchbandit.tensors import kept, take
+from torchbandit.tensors import kept, repeat_problems, take
 
 REWARD, WEIGHT, COUNT, TOTAL, SQUARES, KNOWN, TIME, ARM, INPUTS = range(9)
 
@@ -27,6 +27,9 @@ class Data:
     known    1 where the readings came with their own noise variance
     time     the round, for models that forget, and otherwise 0
     arm      the row of the space's grid, or 0 without one
+
+    With k named outcomes, `outcomes` has the same rows for each: outcome j of problem b is its
+    problem b · k + j. The `reward` here is then 0, or NaN for a trial that failed.
     """
 
     def __init__(
@@ -35,13 +38,14 @@ class Data:
         contexts: int = 0,
         any_known: bool = False,
         any_merged: bool = False,
+        outcomes: "Data | None" = None,
     ) -> None:
         self._rows = table if isinstance(table, Growing) else Growing(table)
         self.table, self.contexts = self._rows.value, contexts
         # Whether any row may be `known`, or hold several readings. These spare work, and are kept
         # on the host so that asking does not wait for a GPU.
         self.any_known, self.any_merged = any_known, any_merged
-        self.n = self.table.shape[1]
+        self.n, self.outcomes = self.table.shape[1], outcomes
 
     @staticmethod
     def of(
@@ -65,7 +69,11 @@ class Data:
     def joined(parts: Sequence["Data"]) -> "Data":
         if len(parts) == 1:
             return parts[0]
-        return _like(parts, torch.cat([part.table for part in parts], 1))
+        joined = _like(parts, torch.cat([part.table for part in parts], 1))
+        if any(part.outcomes for part in parts):
+            each = [part.outcomes for part in parts if part.n]
+            joined.outcomes = Data.joined(cast(list[Data], each)) if all(each) else None
+        return joined
 
     @cached_property
     def inputs(self) -> Float[Tensor, "B n d+c"]:
@@ -137,13 +145,23 @@ class Data:
         return (self.unknown_squares.detach() / self.count.clamp_min(1)).sqrt()
 
     def __getitem__(self, rows: slice) -> "Data":
-        return _like([self], self.table[:, rows])
+        return _like([self], self.table[:, rows], self.outcomes and self.outcomes[rows])
 
     def each(self) -> list["Data"]:
         return [self] if self.n == 1 else [self[row : row + 1] for row in range(self.n)]
 
     def rewarded(self, reward: Float[Tensor, "B n"]) -> "Data":
         return _like([self], torch.cat([reward.unsqueeze(-1), self.table[..., WEIGHT:]], -1))
+
+    def told(
+        self, rewards: Tensor, sign: int, noise: Tensor | None, count: Tensor | None
+    ) -> "Data":
+        """With rewards in the user's units, which are totals of `count` readings if it is given."""
+        rows = self
+        if count is not None:
+            rows, rewards = rows.counted(count), rewards / count.where(count > 0, 1)
+        rows = rows.rewarded(rewards if sign > 0 else -rewards)
+        return rows if noise is None else rows.with_noise(noise)
 
     def with_noise(self, variance: Float[Tensor, "B n"] | float) -> "Data":
         """With this known variance of a reading in the rows that have none, unless it is NaN."""
@@ -185,13 +203,23 @@ class Data:
 
     def appended(self, new: "Data") -> "Data":
         """A row at a time, without copying the old ones."""
-        return _like((self, new), reduce(Growing.appended, new.table.unbind(1), self._rows))
+        outcomes = new.outcomes and (self.outcomes or new.outcomes[:0]).appended(new.outcomes)
+        table = reduce(Growing.appended, new.table.unbind(1), self._rows)
+        return _like((self, new), table, outcomes)
 
     def keeping(self, keep: Bool[Tensor, "B n"]) -> "Data":
         """With the other rows emptied."""
         table = self.table.clone()
         table[..., :KNOWN] = table[..., :KNOWN].where(keep.unsqueeze(-1), 0)
-        return _like([self], table)
+        if (outcomes := self.outcomes) is not None:
+            each = repeat_problems(keep.expand(len(table), -1), len(outcomes.table) // len(table))
+            outcomes = outcomes.keeping(each)
+        return _like([self], table, outcomes)
+
+    def usable(self) -> "Data":
+        """With failures emptied. What a failed trial did measure of its outcomes stays."""
+        table = _like([self], self.table).keeping(is_reward(self.reward)).table
+        return _like([self], table, self.outcomes and self.outcomes.usable())
 
     def merged(self, where: Bool[Tensor, "B 1"] | None = None) -> "Data":
         """With replicates as one row, in the problems `where` says, and no needless empty rows.
@@ -230,7 +258,8 @@ class Data:
 
     def to_arrays(self, name: str) -> dict[str, Tensor | np.ndarray]:
         flags = np.array([self.contexts, self.any_known, self.any_merged])
-        return {f"{name}.table": self.table, f"{name}.flags": flags}
+        own = {} if self.outcomes is None else self.outcomes.to_arrays(f"{name}.outcomes")
+        return own | {f"{name}.table": self.table, f"{name}.flags": flags}
 
     @staticmethod
     def from_arrays(
@@ -240,7 +269,8 @@ class Data:
             return None
         contexts, known, merged = arrays[f"{name}.flags"].tolist()
         table = torch.tensor(arrays[f"{name}.table"], device=device)
-        return Data(table, contexts, bool(known), bool(merged))
+        outcomes = Data.from_arrays(arrays, f"{name}.outcomes", device)
+        return Data(table, contexts, bool(known), bool(merged), outcomes)
 
 
 def is_reward(values: Any) -> Any:
@@ -248,8 +278,8 @@ def is_reward(values: Any) -> Any:
     return abs(values) < 1e150
 
 
-def _like(parts: Sequence[Data], table: Tensor | Growing) -> Data:
+def _like(parts: Sequence[Data], table: Tensor | Growing, outcomes: Data | None = None) -> Data:
     known = merged = False
     for part in parts:
         known, merged = known or part.any_known, merged or part.any_merged
-    return Data(table, parts[0].contexts, known, merged)
+    return Data(table, parts[0].contexts, known, merged, outcomes)

@@ -11,16 +11,19 @@ from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from torchbandit.data import Data, is_reward
-from torchbandit.designs import NONE, Design, GivenActions, Plan
+from torchbandit.designs import NONE, Design, Given, GivenActions, Plan
+from torchbandit.gp.model import GP
+from torchbandit.outcomes import recommend as feasible
+from torchbandit.outcomes.goals import Outcomes
+from torchbandit.outcomes.model import Models, Predictors
 from torchbandit.policies import memory
 from torchbandit.policies.base import Policy
-from torchbandit.predictions import Estimate
 from torchbandit.protocols import Context, Model, ModelState, Posterior, Predictor
-from torchbandit.score import Points
+from torchbandit.score import Points, Values
 from torchbandit.search.recommend import recommend
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Actions, Domain
@@ -28,6 +31,9 @@ from torchbandit.streams import Batch, Stream
 
 # Unabsorbed observations are joined when this many wait, so that they cost no Python memory.
 MOST_WAITING = 256
+
+# The arms on offer, where not all are.
+Available = Bool[Tensor, "B M"] | None
 
 
 class Fantasy(NamedTuple):
@@ -59,8 +65,9 @@ class State:
         """The model after everything told. Only `ask` keeps it, so a look changes no action."""
         if not self.waiting:
             return self.model
-        counts = np.broadcast_to(self.counts, (2, len(self.waiting[0].table)))
-        return self.model.update(Data.joined(self.waiting), *counts)
+        new = Data.joined(self.waiting)
+        counts = np.broadcast_to(self.counts, (2, len((new.outcomes or new).table)))
+        return self.model.update(new, *counts)
 
     @cached_property
     def predictor(self) -> Predictor:
@@ -85,12 +92,14 @@ class Engine:
     # -1 where low rewards are good.
     sign: int
     repeats: bool
+    # With these, the model's posterior is a `Posteriors`, and rewards have a last axis of outcomes.
+    outcomes: Outcomes | None = None
 
     @staticmethod
     def of(
         space: Domain,
         policy: Policy,
-        model: Model,
+        model: Model | Mapping[str, Model],
         design: Design | None = None,
         *,
         problems: range,
@@ -101,16 +110,24 @@ class Engine:
         contexts: int | None = 0,
         total: int | None = None,
         rounds: int | None = None,
+        outcomes: Outcomes | None = None,
     ) -> "Engine":
         """For these `problems` out of `total`, with a copy of the policy that is cut to them.
 
         Without a `design`, a policy that uses the model gets the model's, and any other gets none.
         `rounds`, where it is known, only keeps a tensor of that length from being cut.
         """
+        is_safe = isinstance(policy, Policy) and policy.is_safe
+        if outcomes is not None:
+            if minimize:
+                raise ValueError("with outcomes, say tb.Minimize() there, and not minimize=True")
+            model = cast(Model, Models(outcomes, model, GP(), is_safe))
+        if is_safe:
+            design = _safe_design(design, outcomes, repeats)
         for name, value, kind, example in (
             ("space", space, Domain, "a Box, Arms or a Space"),
             ("policy", policy, Policy, "a policy such as tb.UCB()"),
-            ("model", model, Model, "a tb.GP(...)"),
+            ("model", model, Model | Models, "a tb.GP(...)"),
             (
                 "design",
                 NONE if design is None else design,
@@ -120,6 +137,7 @@ class Engine:
         ):
             if isinstance(value, type) or not isinstance(value, kind):
                 raise TypeError(f"{name} must be {example}, not {value!r}")
+        model = cast(Model, model)
         if model.forgetting and not repeats:
             raise ValueError("a model that forgets cannot keep repeats=False")
         space, sign = model.encoded(space), -1 if minimize else 1
@@ -129,7 +147,9 @@ class Engine:
         plan = design.plan(space, stream.child("design"), batch)
         policy = memory.private_copy(policy, batch, (space.size, space.encoding.features, rounds))
         start = model.init(space, len(problems), device, sign, contexts)
-        return Engine(space, policy, model, design, plan, start, batch, stream, sign, repeats)
+        return Engine(
+            space, policy, model, design, plan, start, batch, stream, sign, repeats, outcomes
+        )
 
     @property
     def device(self) -> torch.device:
@@ -145,14 +165,18 @@ class Engine:
         return State(self.start, data=self.start.posterior.rows[:0] if keeps else None)
 
     def ask(
-        self, state: State, pending: Sequence[Data] = (), context: Context = None
+        self,
+        state: State,
+        pending: Sequence[Data] = (),
+        context: Context = None,
+        available: Available = None,
     ) -> tuple[State, Actions]:
         """`pending` holds a row for each action whose reward is still to come."""
         if self.in_design(state):
-            actions = self.plan[self._turn(state)](self._round(state, pending, context))
+            actions = self.plan[self._turn(state)](self._round(state, pending, context, available))
             return replace(state, asked=state.asked + 1, rounds=state.rounds + 1), actions
         state = self._prepared(state, pending)
-        round = self._round(state, pending, context)
+        round = self._round(state, pending, context, available)
         posterior = round.posterior if self.policy.uses_model else cast(Posterior, _Unfitted())
         actions = self.policy.choose(posterior, round)
         if not isinstance(actions, Actions) or (
@@ -173,16 +197,16 @@ class Engine:
         added: np.ndarray | int = data.n
         failures = state.failures
         if not complete:
-            told = data.weight.numpy(force=True) > 0
-            succeeded = told & is_reward(data.reward.numpy(force=True))
+            readings = data.outcomes or data
+            told = readings.weight.numpy(force=True) > 0
+            succeeded = told & is_reward(readings.reward.numpy(force=True))
             added = np.array([told.sum(1), succeeded.sum(1)])
             if not told.any():
                 return state
             if not succeeded.all():
-                usable = is_reward(data.reward)
-                if (told != succeeded).any():
-                    failures = _with_failures(failures, data, data.present & ~usable)
-                data = data.keeping(usable)
+                if (failed := data.present & ~is_reward(data.reward)).any():
+                    failures = _with_failures(failures, data, failed)
+                data = data.usable()
         waiting = (*state.waiting, data)
         if len(waiting) > MOST_WAITING and waiting[-MOST_WAITING].n < MOST_WAITING:
             waiting = (*waiting[:-MOST_WAITING], Data.joined(waiting[-MOST_WAITING:]))
@@ -214,12 +238,12 @@ class Engine:
     ) -> Data:
         """With rewards `[B, n]` in the user's units, and their known noise variances.
 
-        With a `count`, each reward is the total of that many readings.
+        With a `count`, each reward is the total of that many readings. With outcomes, all three are
+        `[B, n, k]`, and NaN where missing.
         """
-        if count is not None:
-            rows, rewards = rows.counted(count), rewards / count.where(count > 0, 1)
-        rows = rows.rewarded(rewards if self.sign > 0 else -rewards)
-        return rows if noise is None else rows.with_noise(noise)
+        if self.outcomes is not None:
+            return self.outcomes.told(rows, rewards, noise, count)
+        return rows.told(rewards, self.sign, noise, count)
 
     def decode(self, actions: Actions) -> Float[Tensor, "B dimension"]:
         return actions.values if isinstance(actions, GivenActions) else self.space.decode(actions)
@@ -236,15 +260,33 @@ class Engine:
         """The coming decision as the policy would see it, even while the design still chooses."""
         return self._round(self._prepared(state, pending), pending, context)
 
-    def predict(self, state: State, x: Points, context: Context = None) -> Estimate:
-        """The expected reward in the coming round, in the user's units."""
+    def predict(self, state: State, x: Points, context: Context = None) -> Any:
+        """The `Estimate` of the expected reward in the coming round, or a dict of the outcomes'."""
         return state.predictor(x, context, state.rounds + 1)
 
-    def recommend(self, state: State, context: Context = None) -> Actions:
-        """The action with the highest expected reward."""
-        t, stream = state.rounds + 1, self.stream.child("best")
-        posterior = state.predictor.posterior.at(context, t)
-        return recommend(Round(t, self.space, stream, posterior, self.batch, state.failures))
+    def feasibility(self, state: State, x: Points, context: Context = None) -> Values:
+        """The probability that every constraint holds."""
+        return cast(Predictors, state.predictor).feasibility(x, context, state.rounds + 1)
+
+    def recommend(
+        self,
+        state: State,
+        context: Context = None,
+        confidence: float = 0.95,
+        available: Available = None,
+    ) -> Actions:
+        """The best action that is feasible with this probability, or else the likeliest to be."""
+        round = self._final_round(state, context, available)
+        if self.outcomes is None:
+            return recommend(round)
+        return feasible.recommend(round, cast(Predictors, state.predictor), confidence)
+
+    def front(
+        self, state: State, context: Context = None, confidence: float = 0.95
+    ) -> tuple[Actions, Bool[Tensor, "B n"]]:
+        """The played actions, and which are on the feasible Pareto front of expected outcomes."""
+        round = self._final_round(state, context)
+        return feasible.front(round, cast(Predictors, state.predictor), confidence)
 
     def to_arrays(self, state: State) -> dict[str, np.ndarray]:
         """All of a state, from which `from_arrays` goes on with the same bits."""
@@ -296,7 +338,9 @@ class Engine:
             )
         return replace(state, model=model, waiting=(), counts=0, fantasy=fantasy)
 
-    def _round(self, state: State, pending: Sequence[Data], context: Context) -> Round:
+    def _round(
+        self, state: State, pending: Sequence[Data], context: Context, available: Available = None
+    ) -> Round:
         t, maximizer = state.rounds + 1, self.policy.maximizer
         posterior = state.model.posterior if state.fantasy is None else state.fantasy.posterior
         barred = None
@@ -307,7 +351,7 @@ class Engine:
             # actions, a finite space starts over.
             whole = len(pending) - len(pending) % (self.space.size or len(pending) + 1)
             barred = Data.joined(list(pending)[whole:]) if whole < len(pending) else None
-        return Round(
+        round = Round(
             t,
             self.space,
             self.stream.child(t),
@@ -320,6 +364,25 @@ class Engine:
             state.data,
             context,
             lagging=not self.policy.uses_model,
+            available=available,
+        )
+        if not (self.policy.is_safe and self.plan):
+            return round
+        unlimited = replace(round, available=None)
+        return replace(round, safe=Actions.stack([choose(unlimited) for choose in self.plan]))
+
+    def _final_round(self, state: State, context: Context, available: Available = None) -> Round:
+        t, stream = state.rounds + 1, self.stream.child("best")
+        posterior = state.predictor.posterior.at(context, t)
+        return Round(
+            t,
+            self.space,
+            stream,
+            posterior,
+            self.batch,
+            state.failures,
+            context=context,
+            available=available,
         )
 
     def _played(self, state: State, pending: Sequence[Data]) -> Data:
@@ -343,6 +406,19 @@ class _Unfitted:
 
     def __call__(self, *arguments: Any) -> NoReturn:
         raise ValueError("this policy reads the posterior, so it cannot have uses_model = False")
+
+
+def _safe_design(design: Design | None, outcomes: Outcomes | None, repeats: bool) -> Design:
+    if outcomes is None or not outcomes.constraints:
+        raise ValueError("SafeUCB needs outcomes with a constraint, such as tb.AtMost(80)")
+    if not repeats:
+        raise ValueError("SafeUCB may have to repeat a safe action, so it needs repeats=True")
+    if not (design is None or design == NONE or isinstance(design, Given)):
+        raise ValueError(
+            f"SafeUCB starts from points known to be safe: design=tb.designs.Given(points), "
+            f"not {design!r}"
+        )
+    return design or NONE
 
 
 def _with_failures(failures: Data | None, data: Data, failed: Tensor) -> Data:

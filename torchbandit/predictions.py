@@ -1,6 +1,7 @@
 """What a prediction is."""
 
 from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -37,22 +38,22 @@ class Estimate(Prediction):
     """A prediction whose distribution need not be normal."""
 
     quantile: Callable[[float], Tensor]
-    # What picks this prediction's values from those of `quantile`.
-    part: tuple[Any, ...]
 
     @staticmethod
-    def of(
-        mean: Tensor, std: Tensor, quantile: Callable[[float], Tensor], part: tuple[Any, ...] = ()
-    ) -> "Estimate":
-        estimate = Estimate(mean[part], std[part])
-        estimate.quantile, estimate.part = quantile, part
+    def of(mean: Tensor, std: Tensor, quantile: Callable[[float], Tensor]) -> "Estimate":
+        estimate = Estimate(mean, std)
+        estimate.quantile = quantile
         return estimate
 
     def picked(self, *part: Any) -> "Estimate":
-        return Estimate.of(self.mean, self.std, self.quantile, part)
+        return Estimate.of(self.mean[part], self.std[part], partial(_part, self.quantile, part))
 
     def _quantile(self, share: float) -> Tensor:
-        return self.quantile(share)[self.part]
+        return self.quantile(share)
 
     def __repr__(self) -> str:
         return repr(Prediction(*self))
+
+
+def _part(quantile: Callable[[float], Tensor], part: tuple[Any, ...], share: float) -> Tensor:
+    return quantile(share)[part]

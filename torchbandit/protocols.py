@@ -37,6 +37,9 @@ class Posterior(Protocol):
     def __call__(self, x: Points) -> Prediction:
         """The mean and std, each `[B, m]`, open to autograd."""
 
+    def mean(self, x: Points) -> Values:
+        """Without the work that the std takes."""
+
     def joint(self, x: Points) -> tuple[Values, Float[Tensor, "B m m"]]:
         """The mean and the covariance matrix."""
 
@@ -45,6 +48,9 @@ class Posterior(Protocol):
 
     def reward_at(self, values: Values) -> Values:
         """The expected reward, in the user's units, where the function has these values."""
+
+    def value_of(self, rewards: Values) -> Values:
+        """The function's values where readings without noise are these, in the user's units."""
 
     def score(self, rule: Callable[[Values, Values], Values]) -> Score:
         """`rule(mean, std)`, by the quickest route that the model has."""
@@ -69,6 +75,9 @@ class Posterior(Protocol):
 
     def at(self, context: Context, now: int) -> "Posterior":
         """For this context, and for round `now` where the model forgets."""
+
+    def of_problems(self, problems: slice) -> "Posterior":
+        """A batch of those problems alone."""
 
     def near_wild(self, x: Points) -> tuple[Values, Values] | None:
         """The chance that each point pays as a lone, wild reading near it did, and that reading."""
@@ -137,6 +146,12 @@ class Predictor(Protocol):
     def __call__(self, x: Points, context: Context, now: int) -> Estimate:
         """The expected reward at encoded actions, in the user's units."""
 
+    def chance_above(self, x: Points, context: Context, now: int, value: Values) -> Values:
+        """The probability that the function is above `value`, in the model's units."""
+
+    def of_problems(self, problems: slice) -> "Predictor":
+        """For a batch of those problems alone."""
+
 
 class ModelState(Protocol):
     """All that a model has made of its data. It never changes."""
@@ -181,6 +196,12 @@ class Model(Protocol):
 
     def encoded(self, space: Domain) -> Domain:
         """The same actions, with the features that this model wants."""
+
+    def for_limit(self, limit: float, cautious: bool) -> "Model":
+        """For a constraint that holds from `limit` up, with the sign that makes higher better.
+
+        A `cautious` one expects the limit itself wherever it has no data.
+        """
 
     def check(self, rewards: np.ndarray, counts: np.ndarray | None) -> None:
         """Raise a ValueError for rewards that this model cannot have, failures aside."""

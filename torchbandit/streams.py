@@ -71,6 +71,11 @@ class Stream:
     def child(self, *labels: int | str) -> "Stream":
         return Stream(self.keys, _digest(self.salt, *labels))
 
+    def folded(self, times: int) -> "Stream":
+        """With each problem so many times in a row, and other numbers each time."""
+        offsets = torch.arange(times, device=self.device)
+        return Stream(scramble((self.keys.unsqueeze(1) + offsets).flatten()), self.salt)
+
     def uniform(self, *shape: int) -> Float[Tensor, "B ..."]:
         """Float64 numbers strictly between 0 and 1."""
         return hashed_uniform(self.keys, self.salt, math.prod(shape)).view(self.problems, *shape)

@@ -115,6 +115,10 @@ class Gaussian:
         """The mean of a reading, where the function is `f`."""
         return f
 
+    def link(self, mean: Tensor) -> Tensor:
+        """The inverse of `expected`."""
+        return mean
+
     def variance(self, f: Tensor) -> Tensor:
         """Of a reading, where that follows from the function. It is also its information on `f`."""
         raise NotImplementedError
@@ -210,6 +214,9 @@ class Bernoulli(_Counts):
     def expected(self, f: Tensor) -> Tensor:
         return f.sigmoid()
 
+    def link(self, mean: Tensor) -> Tensor:
+        return mean.logit(1e-12)
+
     def _link(self, total: Tensor, count: Tensor) -> Tensor:
         return ((total + 0.5) / (count - total + 0.5)).log()
 
@@ -234,6 +241,9 @@ class Poisson(_Counts):
 
     def expected(self, f: Tensor) -> Tensor:
         return f.clamp_max(200).exp()
+
+    def link(self, mean: Tensor) -> Tensor:
+        return mean.clamp_min(1e-12).log()
 
     def _link(self, total: Tensor, count: Tensor) -> Tensor:
         return ((total + 0.5) / count.clamp_min(1e-100)).log()

@@ -1,14 +1,14 @@
 """The user's description of a Gaussian process."""
 
 import math
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from numbers import Real
 from typing import Literal
 
 import numpy as np
 import torch
 from gpytorch.kernels import Kernel
-from gpytorch.means import Mean
+from gpytorch.means import Mean, ZeroMean
 
 from torchbandit.data import is_reward
 from torchbandit.designs import NONE, Design
@@ -17,8 +17,11 @@ from torchbandit.gp.likelihoods import NAMED, Gaussian
 from torchbandit.gp.priors import BoTorchPriors, Priors
 from torchbandit.gp.process import Prior
 from torchbandit.gp.state import GPState
-from torchbandit.gp.transforms import Standardize, Warp
+from torchbandit.gp.transforms import AroundLimit, Standardize, Warp
 from torchbandit.spaces.base import Domain
+
+# One for all, so that the models of like constraints compare equal.
+AT_THE_LIMIT = ZeroMean()
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,14 @@ class GP:
 
     def encoded(self, space: Domain) -> Domain:
         return space.for_model(self.learn and self.priors.log_features)
+
+    def for_limit(self, limit: float, cautious: bool) -> "GP":
+        if not (self.learn and self.likelihood_part.is_additive):
+            return self
+        transform = AroundLimit(cliffs=self.warps, limit=limit, centred=cautious)
+        if cautious:
+            return replace(self, mean=self.mean or AT_THE_LIMIT, transform=transform)
+        return replace(self, transform=transform) if self.transform == Warp() else self
 
     def check(self, rewards: np.ndarray, counts: np.ndarray | None) -> None:
         if counts is not None or not self.likelihood_part.is_additive:

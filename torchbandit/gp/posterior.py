@@ -82,18 +82,23 @@ class ExactPosterior:
             self.prior, hyper, self.rows.mapped(partial(repeat_problems, times=count)), targets
         )
 
-    def of_problem(self, problem: int) -> "ExactPosterior":
-        """A batch of that one problem."""
+    def of_problems(self, problems: slice) -> "ExactPosterior":
+        """A batch of those problems alone."""
+        total = len(self.rows.table)
+        if (count := len(range(total)[problems])) == total:
+            return self
 
         def own(values: Tensor) -> Tensor:
-            return values[problem : problem + 1]
+            return values[problems]
 
+        prior, solution = self.prior.for_problems(count), self.solution
         hyper, targets = self._mapped(own, own(self.hyper.vector))
-        rows = self.rows.mapped(own)
         factor = Factor(own(self.factor.noise), Growing(own(self.factor.whitener)))
-        mean = PriorMean(self.prior, hyper, own(self.solution.mean.level))
+        mean = PriorMean(prior, hyper, own(solution.mean.level))
+        solution = Solution(targets, own(solution.whitened), own(solution.coefficients), mean)
+        context = None if self.context is None else own(self.context)
         return ExactPosterior(
-            self.prior, hyper, rows, factor, solve(self.prior, hyper, rows, factor, targets, mean)
+            prior, hyper, self.rows.mapped(own), factor, solution, context, self.now
         )
 
     def _mapped(
@@ -310,6 +315,9 @@ class ExactPosterior:
 
     def reward_at(self, values: Values) -> Values:
         return self.rewards(values)
+
+    def value_of(self, rewards: Values) -> Values:
+        return self.rewards.inverse(rewards)
 
     @cached_property
     def rewards(self) -> RewardMap:

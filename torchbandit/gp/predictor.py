@@ -80,6 +80,16 @@ class Predictor:
         self.posterior, self._plan, self._uncertain = posterior, plan, uncertain
 
     def __call__(self, x: Points, context: Context, now: int) -> Estimate:
+        mean, std, mixture = self._mixture(x, context, now)
+        return Estimate.of(mean, std, mixture.quantile)
+
+    def chance_above(self, x: Points, context: Context, now: int, value: Values) -> Values:
+        means, stds, _, wild = self._mixture(x, context, now)[2]
+        z = (means - value.unsqueeze(1)) / stds.clamp_min(1e-300)
+        return torch.special.ndtr(z).mean(1) * (1 if wild is None else 1 - wild[0])
+
+    def _mixture(self, x: Points, context: Context, now: int) -> tuple[Values, Values, Mixture]:
+        """The mean and std of the expected reward, and its distribution."""
         posterior = self.posterior.at(context, now)
         latent, wild, near = posterior(x), posterior.near_wild(x), posterior.rewards_near(x)
         mean, std = near.moments(latent)
@@ -93,7 +103,7 @@ class Predictor:
                 mean + chance * gap,
                 (std.square() + chance * (1 - chance) * gap.square()).sqrt(),
             )
-        return Estimate.of(mean, std, Mixture(means, stds, near, wild).quantile)
+        return mean, std, Mixture(means, stds, near, wild)
 
     def posteriors(self) -> Iterator[ExactPosterior]:
         if self._uncertain is None:
@@ -119,14 +129,13 @@ class Predictor:
             parts.append([own.view(len(x), count, -1) for own in (*latent, *rewards)])
         return [torch.cat(own, 1) for own in zip(*parts, strict=True)]
 
-    def of_problem(self, problem: int) -> "Predictor":
-        """For a batch of that one problem."""
-        problems = self.posterior.prior.problems
-        if problems == 1:
+    def of_problems(self, problems: slice) -> "Predictor":
+        """For a batch of those problems alone."""
+        if (posterior := self.posterior.of_problems(problems)) is self.posterior:
             return self
-        uncertain = self._uncertain
-        uncertain = None if uncertain is None else uncertain.expand(problems, 1)[problem, None]
-        return Predictor(self.posterior.of_problem(problem), self._plan, uncertain)
+        uncertain, total = self._uncertain, self.posterior.prior.problems
+        uncertain = None if uncertain is None else uncertain.expand(total, 1)[problems]
+        return Predictor(posterior, self._plan, uncertain)
 
     @cached_property
     def _roughness(self) -> Float[Tensor, "B 1"]:

@@ -1,5 +1,6 @@
 """A `GP` made ready for one space, batch and device."""
 
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -91,6 +92,11 @@ class Prior:
         self.arms = None if space.grid is None else space.grid.to(device).expand(problems, -1, -1)
         # With a context, the arms are different points in every round.
         self.tracks_arms = self.arms is not None and not contexts
+
+    def for_problems(self, count: int) -> "Prior":
+        prior = copy(self)
+        prior.problems, prior.arms = count, None if self.arms is None else self.arms[:count]
+        return prior
 
     @cached_property
     def everyone(self) -> Bool[Tensor, "1 1"]:

@@ -29,6 +29,12 @@ class RewardMap(NamedTuple):
             return self.likelihood.expected(f * self.sign)
         return self.scaling.invert(f, self.noise, self.most_stretch) * self.sign
 
+    def inverse(self, reward: Values) -> Values:
+        """The function's value where a reading without noise is `reward`."""
+        if self.scaling is None:
+            return self.likelihood.link(reward) * self.sign
+        return self.scaling.apply(reward * self.sign)
+
     def moments(self, function: Prediction) -> Prediction:
         """Of the expected reward, where the function is normal with these."""
         mean, std = function

@@ -237,7 +237,8 @@ class Warp(Standardize):
         distances = best - rewards
         active = distances[:, -1:] > 0 if chance is None else (distances[:, -1:] > 0) & ~chance
         has_cliffs = active if self.cliffs else active & False
-        ratios = kept(distances, distances > 0, torch.nan).log().diff(dim=1).nan_to_num(0.0)
+        levels = self._levels(distances, best)
+        ratios = kept(levels, levels > 0, torch.nan).log().diff(dim=1).nan_to_num(0.0)
         most = _log_ratios(1 << n.bit_length(), best.device)[: n - 1]
         excess = (2 * (ratios - most)).minimum(ratios - math.log(STEP)).relu() * has_cliffs
         factors = (-pad(excess, (2, 0)).cumsum(1)).exp()
@@ -246,7 +247,8 @@ class Warp(Standardize):
         median, span = shortened.gather(1, middle), shortened[:, -1:]
         width = kept(torch.maximum(median * WIDTH, span * LEAST_WIDTH), active, 1)
         # A reading that comes before the next refit can fall only so far.
-        shortened = torch.cat([shortened, kept(span * CLIFF, has_cliffs, torch.inf)], 1)
+        furthest = self._levels(span, best) * CLIFF
+        shortened = torch.cat([shortened, kept(furthest, has_cliffs, torch.inf)], 1)
         return Compression(
             best,
             distances,
@@ -256,6 +258,41 @@ class Warp(Standardize):
             width,
             active * -float(self.logarithm) / width,
         )
+
+    def _levels(self, distances: Values, best: Column) -> Values:
+        """The distances from the best reward between which cliffs are looked for."""
+        return distances
+
+
+@dataclass(frozen=True)
+class AroundLimit(Warp):
+    """For an outcome that must be `limit` or more. Only cliffs beyond the limit are shortened.
+
+    If `centred`, the limit becomes 0, and the unit is the readings' root mean square distance from
+    it. So readings that all lie far from the limit do not suggest that the limit is out of reach.
+    """
+
+    logarithm: bool = False
+    flukes: bool = False
+    limit: float = 0.0
+    centred: bool = False
+
+    def __call__(self, rows: Data, inputs: Points | None) -> Targets:
+        targets = super().__call__(rows, inputs)
+        if not self.centred or (scaling := targets.scaling) is None:
+            return targets
+        limit = scaling.apply(torch.full_like(scaling.scale, self.limit))
+        squares = limit.square() + targets.varied
+        squares = kept(squares, (squares > 0) & rows.present.any(1, keepdim=True), 1)
+        scaling = scaling._replace(
+            shift=scaling.shift + limit * scaling.scale,
+            scale=scaling.scale * squares.sqrt(),
+            least_noise=None if scaling.least_noise is None else scaling.least_noise / squares,
+        )
+        return targets._replace(scaling=scaling).of(rows)
+
+    def _levels(self, distances: Values, best: Column) -> Values:
+        return distances.maximum(best - self.limit)
 
 
 def winsorized(rows: Data) -> Data:

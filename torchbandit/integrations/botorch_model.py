@@ -137,7 +137,11 @@ class BanditModel(ExportedGP, GPyTorchModel, FantasizeMixin):
         self.time_module = exported.time_module
         self.input_transform = _Inputs(posterior, problem, users_units)
         # A model that does not learn is exported with the user's sign, and one that does without.
-        own = predictor.of_problem(problem) if predictor is not None and prior.refits else None
+        own = (
+            predictor.of_problems(slice(problem, problem + 1))
+            if predictor is not None and prior.refits
+            else None
+        )
         flips = not prior.learns and (own is not None or not users_units)
         self.outcome_transform = _Outcomes(own, posterior.now, prior.sign if flips else 1)
         self._has_transformed_inputs = True

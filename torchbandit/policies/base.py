@@ -26,6 +26,9 @@ class Policy:
     avoids_pending: ClassVar[bool] = False
     # Without a model there is no fit, and the posterior is the prior.
     uses_model: ClassVar[bool] = True
+    # Whether it must keep within the constraints from the first round, and so has no design but
+    # the safe points that the user gives.
+    is_safe: ClassVar[bool] = False
     # What `round.maximize` calls.
     maximizer: Maximizer = Maximizer()
 

@@ -7,7 +7,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchbandit.designs import Sobol
+from torchbandit.outcomes.posterior import Posteriors
 from torchbandit.policies.base import Maximizing
+from torchbandit.policies.turns import search_with_outcomes
 from torchbandit.protocols import Posterior
 from torchbandit.score import Score
 from torchbandit.search.round import Round
@@ -68,6 +70,8 @@ class FindBest(Maximizing):
         return values.detach().amin(1, keepdim=True).clamp(least, max(least, MOST_ALPHA))
 
     def score(self, posterior: Posterior, round: Round) -> Score:
+        if isinstance(posterior, Posteriors):
+            return search_with_outcomes(posterior, round)
         return posterior.bound(self.alpha_at(round))
 
     def choose(self, posterior: Posterior, round: Round) -> Actions:

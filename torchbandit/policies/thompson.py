@@ -1,13 +1,17 @@
 """Thompson sampling."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
+from torchbandit.outcomes.posterior import Posteriors
 from torchbandit.policies.base import Maximizing
 from torchbandit.protocols import MOST_JOINT_POINTS, Posterior
-from torchbandit.score import Score
+from torchbandit.score import Points, Score, Values
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Actions
+from torchbandit.streams import Stream
 from torchbandit.tensors import as_count
 
 DEFAULT_CANDIDATES = 512
@@ -43,7 +47,9 @@ class Thompson(Maximizing):
             )
 
     def score(self, posterior: Posterior, round: Round) -> Score:
-        return posterior.sample_path(round.stream.child("draw"), self._spread(posterior, round))
+        return _drawn(
+            posterior, round, lambda own, stream: own.sample_path(stream, self._spread(own, round))
+        )
 
     def joint_points(self, posterior: Posterior) -> int:
         arms = math.inf if posterior.arms is None else posterior.arms.shape[1]
@@ -52,23 +58,35 @@ class Thompson(Maximizing):
         return self.candidates or (0 if posterior.can_sample_paths else DEFAULT_CANDIDATES)
 
     def choose(self, posterior: Posterior, round: Round) -> Actions:
-        stream = round.stream.child("draw")
         whole = self.candidates is None
         if posterior.can_sample_arms and (
             whole or (self.candidates or 0) >= (round.space.size or 0)
         ):
-            candidates, draw = round.all_arms, posterior.sample_arms(stream)
+            candidates, on_arms = round.all_arms, True
         elif whole and posterior.can_sample_paths:
             return super().choose(posterior, round)
         else:
-            candidates = round.candidates(self.candidates or DEFAULT_CANDIDATES)
-            draw = posterior.sample(candidates.x, stream)
-        values = draw.squeeze(1)
-        if (spread := self._spread(posterior, round)) != 1:
-            values = posterior(candidates.x).mean.lerp(values, spread)
-        return round.pick(candidates, values)
+            candidates, on_arms = round.candidates(self.candidates or DEFAULT_CANDIDATES), False
+
+        def draw(own: Posterior, stream: Stream, x: Points) -> Values:
+            values = (own.sample_arms(stream) if on_arms else own.sample(x, stream)).squeeze(1)
+            spread = self._spread(own, round)
+            return values if spread == 1 else own(x).mean.lerp(values, spread)
+
+        score = _drawn(posterior, round, lambda own, stream: Score(partial(draw, own, stream)))
+        return round.pick(candidates, score(candidates.x))
 
     def _spread(self, posterior: Posterior, round: Round) -> float:
         if self.spread is None and posterior.learns and posterior.models_counts:
             return 1 - (1 - FIRST_SPREAD) / (1 + round.t / HALF_WAY)
         return self.spread or 1.0
+
+
+def _drawn(posterior: Posterior, round: Round, draw: Callable[[Posterior, Stream], Score]) -> Score:
+    """With several outcomes, each is drawn, and the draws are taken for the truth."""
+    stream = round.stream.child("draw")
+    return (
+        posterior.drawn(draw, stream)
+        if isinstance(posterior, Posteriors)
+        else draw(posterior, stream)
+    )

@@ -1,9 +1,13 @@
 """The action to settle on."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
+from jaxtyping import Bool
+from torch import Tensor
 
+from torchbandit.data import Data
 from torchbandit.predictions import Prediction
 from torchbandit.score import Values
 from torchbandit.search.round import Round
@@ -28,20 +32,38 @@ def recommend(round: Round) -> Actions:
     mean.patience = 3
     carefree = replace(round, failures=None)
     top = carefree.maximize(mean if posterior.arms is None else expected)
-    x = torch.cat([top.x.unsqueeze(1), rows.x], 1)
-    arm = None if top.arm is None else torch.cat([top.arm.unsqueeze(1), rows.arm], 1)
-    # Observed points may lie outside the space.
-    lower, upper = round.layout.bounds
-    allowed = ((x >= lower - 1e-12) & (x <= upper + 1e-12)).all(-1)
-    allowed[:, 1:] &= rows.present
-    if (wild := posterior.near_wild(x)) is not None:
+    actions = with_rows([top.as_row()], rows)
+    allowed = may_recommend(round, actions)
+    if (wild := posterior.near_wild(actions.x)) is not None:
         allowed &= wild[0] == 0
-    if round.failures is not None:
-        allowed[:, :1] &= round.risk_with(optimism=0)(x[:, :1]) < NEGLIGIBLE_RISK
-    best = round.pick(Actions(x, arm), expected(x).where(allowed, -torch.inf), cautious=False)
+    best = round.pick(actions, expected(actions.x).where(allowed, -torch.inf), cautious=False)
     if round.failures is None or allowed.any(1).all():
         return best
     # Nothing in the space has succeeded, so keep as clear of the failures as the search would.
     cautious, found = round.maximize(mean), allowed.any(1)
     arm = None if best.arm is None or cautious.arm is None else best.arm.where(found, cautious.arm)
     return Actions(best.x.where(found.unsqueeze(1), cautious.x), arm)
+
+
+def with_rows(untried: Sequence[Actions], rows: Data) -> Actions:
+    """These actions `[B, m]`, and then the observed ones."""
+    x, arms = torch.cat([*(own.x for own in untried), rows.x], 1), [own.arm for own in untried]
+    return Actions(x, None if arms[0] is None else torch.cat([*arms, rows.arm], 1))  # type: ignore[list-item]
+
+
+def in_space(round: Round, actions: Actions, rows: Data) -> Bool[Tensor, "B m"]:
+    """For the result of `with_rows`. A row may be empty, or lie outside the space."""
+    lower, upper = round.layout.bounds
+    allowed = ((actions.x >= lower - 1e-12) & (actions.x <= upper + 1e-12)).all(-1)
+    allowed[:, -rows.n :] &= rows.present
+    return allowed
+
+
+def may_recommend(round: Round, actions: Actions) -> Bool[Tensor, "B m"]:
+    """Those in the space that have succeeded, or are all but sure to."""
+    rows = round.posterior.rows
+    allowed, untried = in_space(round, actions, rows), actions.x.shape[1] - rows.n
+    if round.failures is not None and untried:
+        risk = round.risk_with(optimism=0)(actions.x[:, :untried])
+        allowed[:, :untried] &= risk < NEGLIGIBLE_RISK
+    return allowed

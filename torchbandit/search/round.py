@@ -51,6 +51,8 @@ class Round:
     lagging: bool = False
     # The arms on offer, where not all are.
     available: Bool[Tensor, "B M"] | None = None
+    # For a safe policy, the actions that the user vouches for.
+    safe: Actions | None = None
 
     @property
     def bars_any(self) -> bool:

@@ -1,0 +1,113 @@
+"""Gradient ascent along nonlinear limits, by a quadratic programme at each step."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from torchbandit.ops.climb import FIRST_MOVE, GROWTH, Region
+from torchbandit.tensors import take
+
+Points = Float[Tensor, "B m d"]
+Values = Float[Tensor, "B m"]
+
+# The largest multiplier, which is the slope that a penalty needs at a limit to outweigh any gain.
+STEEPNESS = 1000.0
+# A side that is at a bound counts this much, since a larger multiplier may free it.
+HELD = 0.02
+# In units of step_scale, as far as a linearised limit is trusted.
+LONGEST_MOVE = 0.7
+NEWTON_STEPS = 2
+
+
+class Slopes(NamedTuple):
+    """The `gradient` of an objective, and c constraints that hold where `slack` is not negative.
+
+    `merit` is the objective less a penalty for breaking them.
+    """
+
+    merit: Values
+    gradient: Points
+    slack: Float[Tensor, "B c m"]
+    normals: Float[Tensor, "B c m d"]
+
+
+def ascend_within(
+    slopes: Callable[[Points], Slopes],
+    merit: Callable[[Points], Values],
+    x: Points,
+    region: Region,
+    steps: int,
+    inside: float,
+) -> tuple[Points, Values]:
+    """The point of highest `merit` that each start meets, and that merit.
+
+    Each move maximises gradient · move - |move|² / (2 · size) within the bounds, and `inside` the
+    linearised limits. The size is Barzilai and Borwein's, for the Lagrangian. The last move only
+    returns to the limits.
+    """
+    scale = region.step_scale
+    unit = scale.clamp_min(1e-100)
+    points, merits = [x], []
+    size = multipliers = move = ascent = None
+    for left in range(steps - 1, 0, -1):
+        value, gradient, slack, normals = slopes(x)
+        merits.append(value)
+        gradient, normals = gradient * scale, (normals * scale.unsqueeze(1)).transpose(1, 2)
+        if size is None or multipliers is None or ascent is None:
+            size = FIRST_MOVE / vector_norm(gradient, 2, -1, True).clamp_min_(1e-6)
+            multipliers = torch.zeros_like(slack.mT)
+        else:
+            change = vector_norm(_pushed(gradient, multipliers, normals) - ascent, 2, -1, True)
+            size = torch.fmin(vector_norm(move, 2, -1, True).div_(change), GROWTH * size)
+            size = size.clamp_(1e-9, 1e6)
+        if left == 1:
+            gradient, multipliers = gradient * 0, multipliers * 0
+        least, most = (region.lower - x).div_(unit), (region.upper - x).div_(unit)
+        multipliers = _multipliers(
+            gradient, slack.mT - inside, normals, size, least, most, multipliers
+        )
+        ascent = _pushed(gradient, multipliers, normals)
+        move = (ascent * size).clamp_(least, most).nan_to_num_(0.0)
+        move *= (LONGEST_MOVE / vector_norm(move, 2, -1, True)).clamp_max_(1)
+        points.append(x := region.moved(x, move))
+    merits.append(merit(x))
+    best, when = torch.stack(merits, 2).nan_to_num_(-torch.inf).view(-1, steps).max(1, True)
+    return take(torch.stack(points, 2).flatten(0, 1), when).view(x.shape), best.view(x.shape[:2])
+
+
+def _pushed(
+    gradient: Points, multipliers: Float[Tensor, "B m c"], normals: Float[Tensor, "B m c d"]
+) -> Points:
+    return (multipliers.unsqueeze(-1) * normals).sum(2).add_(gradient)
+
+
+def _multipliers(
+    gradient: Points,
+    slack: Float[Tensor, "B m c"],
+    normals: Float[Tensor, "B m c d"],
+    size: Float[Tensor, "B m 1"],
+    least: Points,
+    most: Points,
+    multipliers: Float[Tensor, "B m c"],
+) -> Float[Tensor, "B m c"]:
+    """Semismooth Newton steps on the programme's dual, from the last move's multipliers."""
+    for _ in range(NEWTON_STEPS):
+        wanted = _pushed(gradient, multipliers, normals).mul_(size)
+        move = wanted.clamp(least, most)
+        residual = (normals * move.unsqueeze(2)).sum(-1).add_(slack)
+        moving = normals * ((move == wanted).to(move.dtype).clamp_min_(HELD) * size).unsqueeze(2)
+        own = (moving * normals).sum(-1).add_(1e-30)
+        change = residual / own
+        if slack.shape[-1] > 1:
+            # A limit whose multiplier would fall to 0 on its own is let go, and the rest solved.
+            active = multipliers > change
+            curvature = (moving @ normals.mT) * active.unsqueeze(-1)
+            curvature.diagonal(dim1=-2, dim2=-1).copy_(own * (1 + 1e-4))
+            right = residual.where(active, multipliers * own * (1 + 1e-4))
+            change = torch.linalg.solve_ex(curvature, right).result
+        multipliers = (multipliers - change).nan_to_num_(0.0).clamp_(0, STEEPNESS)
+    return multipliers

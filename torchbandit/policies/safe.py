@@ -1,0 +1,110 @@
+"""Exploration that keeps within the limits while it learns where they are."""
+
+import math
+from dataclasses import dataclass, replace
+from numbers import Real
+
+import torch
+from jaxtyping import Bool
+from scipy.special import ndtri, stdtrit
+from torch import Tensor
+
+from torchbandit.outcomes.merit import Constrained, Gain
+from torchbandit.outcomes.posterior import Posteriors, bound_of
+from torchbandit.policies.ucb import UCB
+from torchbandit.protocols import Posterior
+from torchbandit.search.recommend import in_space, with_rows
+from torchbandit.search.round import Round
+from torchbandit.spaces.base import Actions
+from torchbandit.tensors import kept
+
+# Of the first t rounds, about this many times √t widen the safe set, and never more than half.
+WIDENING = 5.0
+# A learned model's error is taken as Student's t, with these degrees of freedom and one a round.
+FIRST_DOF = 4
+
+
+@dataclass(frozen=True, init=False)
+class SafeUCB(UCB):
+    """Play only actions that keep every constraint with probability 1 - `risk`.
+
+    It starts from actions that you know to be safe: give them as `design=tb.designs.Given(...)`, or
+    observe them first. Some rounds play the safe action with the highest upper confidence bound.
+    The others play the one whose constraints are least known, which widens the safe set. Where the
+    model can vouch for no action, it repeats the safest one so far.
+
+    If the model is the true prior, each new action breaks a limit with probability at most `risk`.
+
+    Args:
+        risk: Above 0 and below 0.5. It is shared equally among the constraints.
+        alpha: For the objective, as in `UCB`.
+    """
+
+    risk: float = 0.01
+    is_safe = True
+
+    def __init__(self, risk: float = 0.01, **options: object) -> None:
+        super().__init__(**options)  # type: ignore[arg-type]
+        if not (isinstance(risk, Real) and 0 < risk < 0.5):
+            raise ValueError(f"risk is a probability above 0 and below 0.5, not {risk!r}")
+        object.__setattr__(self, "risk", float(risk))
+
+    def beta_at(self, round: Round) -> float:
+        """How many standard deviations of each constraint an action must keep from its limit."""
+        posterior = _checked(round.posterior)
+        share = 1 - self.risk / len(posterior.outcomes.constraints)
+        return float(stdtrit(FIRST_DOF + round.t, share) if posterior.learns else ndtri(share))
+
+    def score(self, posterior: Posterior, round: Round) -> Constrained:
+        own = _checked(posterior)
+        slack = own.slack(bound_of(-self.beta_at(round)), settled=True)
+        if _widens(round.t):
+            doubt = own.stacked(lambda _, part: part.score(lambda mean, std: std), True)
+            return Constrained(doubt, Gain(), slack, strict=True)
+        bounds = own.stacked(bound_of(self.alpha_at(round)), False)
+        return Constrained(bounds, own.gain, slack, strict=True)
+
+    def choose(self, posterior: Posterior, round: Round) -> Actions:
+        score, rows = self.score(posterior, round), posterior.rows
+        assert score.slack is not None
+        found = round.maximize(score).as_row()
+        actions = with_rows([found] if round.safe is None else [found, round.safe], rows)
+        slack = score.slack(actions.x).amin(1)
+        # The search's own find comes first if it is safe, and is otherwise never played.
+        slack[:, 0] = torch.where(slack[:, 0] >= 0, torch.inf, -torch.inf)
+        again = replace(round, barred=None)
+        allowed = in_space(round, actions, rows) & ~again.allowed(actions, slack).isneginf()
+        if round.available is not None or round.safe is None:
+            _require_any(allowed & ((slack >= 0) | _vouched(_checked(posterior), round, actions)))
+        return again.pick(actions, kept(slack, allowed, -torch.inf), cautious=False)
+
+
+def _vouched(posterior: Posteriors, round: Round, actions: Actions) -> Bool[Tensor, "B m"]:
+    """Of the search's find, the user's safe points and the rows: those known to be safe."""
+    slack = posterior.slack(bound_of(0.0), settled=True)
+    assert slack is not None
+    vouched = slack(actions.x).amin(1) > 0
+    vouched[:, 0] = False
+    vouched[:, 1 : actions.x.shape[1] - posterior.rows.n] = True
+    return vouched
+
+
+def _require_any(safe: Bool[Tensor, "B m"]) -> None:
+    if not safe.any(1).all():
+        raise ValueError(
+            "no action that can be played is known to be safe: give SafeUCB safe points with "
+            "design=tb.designs.Given(points), or observe one that keeps every limit"
+        )
+
+
+def _widens(t: int) -> bool:
+    def so_far(t: int) -> int:
+        return int(min(t / 2, WIDENING * math.sqrt(t)))
+
+    return so_far(t) > so_far(t - 1)
+
+
+def _checked(posterior: object) -> Posteriors:
+    if not (isinstance(posterior, Posteriors) and posterior.cautious):
+        raise ValueError("SafeUCB cannot take over from another policy: make a new bandit with it")
+    return posterior
