@@ -66,7 +66,7 @@ def test_compare_prints_and_saves_what_the_library_gives(device):
         "compare hartmann6 --policies ucb:alpha=1.5,ts --problems 3 --rounds 8 --noise 0.1 "
         f"--shift 0.2 --seed 4 --batch 2 --delay 1 --device {device}"
     )
-    assert "100%|" in output
+    assert "%|" not in output, "a progress bar is only for a terminal"
     assert "95% confidence" in output
     env, policies = tb.envs.Hartmann6(0.1, 0.2), {"ucb:alpha=1.5": tb.UCB(1.5), "ts": tb.Thompson()}
     expected = tb.compare(env, policies, 3, 8, seed=4, batch=2, delay=1, device=device)

@@ -11,15 +11,8 @@ from typing import Any
 from torch import distributions
 
 import torchbandit as tb
-from torchbandit.cli.names import (
-    DESIGNS,
-    DURATIONS,
-    MODELS,
-    POLICIES,
-    SCHEDULES,
-    SETUP_KEYS,
-    check_known,
-)
+from torchbandit.cli.names import DESIGNS, DURATIONS, MODELS, POLICIES, SCHEDULES, SETUP_KEYS
+from torchbandit.configs import check_known
 from torchbandit.designs import Design
 from torchbandit.envs.base import Env
 from torchbandit.gp.model import GP

@@ -7,7 +7,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from torchbandit.cli.names import RESULTS, check_known
+from torchbandit.cli.names import RESULTS
+from torchbandit.configs import check_known
 from torchbandit.envs.base import Env
 from torchbandit.files import write_atomically
 from torchbandit.study.compare import compare
@@ -41,9 +42,7 @@ def run(
             raise ValueError(f"{out / name} would be overwritten; choose another folder")
     try:
         with _executor(workers, scheduler, options.get("device")) as executor:
-            study = compare(
-                environments, policies, out=out, executor=executor, progress=True, **options
-            )
+            study = compare(environments, policies, out=out, executor=executor, **options)
     except BaseException:
         if (out / "shards").exists() and not isinstance(sys.exception(), ValueError):
             option = shlex.join(["--out", str(out)])

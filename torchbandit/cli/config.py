@@ -1,6 +1,5 @@
 """Reads a study from a TOML file. docs/command-line.md lists the keys."""
 
-import tomllib
 from inspect import signature
 from itertools import product
 from pathlib import Path
@@ -8,7 +7,8 @@ from typing import Any
 
 import torchbandit as tb
 from torchbandit.cli import build
-from torchbandit.cli.names import POLICIES, RESULTS, SETUP_KEYS, check_known
+from torchbandit.cli.names import POLICIES, RESULTS, SETUP_KEYS
+from torchbandit.configs import check_keys, check_known, read_toml
 from torchbandit.envs.base import Env
 
 _COUNTS = ("problems", "rounds", "seed", "batch", "delay", "every", "shard_size", "workers")
@@ -42,6 +42,7 @@ TABLE_KEYS: dict[str, Any] = {
     "features": list | str | int,
     "minimize": bool,
     "resample": bool,
+    "decimal": str,
     "noise": int | float,
     "duration": int | float | str,
 }
@@ -49,11 +50,8 @@ TABLE_KEYS: dict[str, Any] = {
 
 def read_study(file: Path) -> dict[str, Any]:
     """The arguments of `commands.run`. Paths count from the file's folder."""
-    try:
-        study = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise ValueError(f"{file} is not valid TOML: {error}") from None
-    _check(study, STUDY_KEYS, str(file))
+    study = read_toml(file)
+    check_keys(study, STUDY_KEYS, str(file))
     model = _model_table(study.get("model", {}), "[model]")
     study["model"] = build.model(model, "[model]")
     if "design" in study:
@@ -66,7 +64,8 @@ def read_study(file: Path) -> dict[str, Any]:
         for label, options in _swept(name, entry):
             if label in policies:
                 raise ValueError(f"{where} gives a second policy named {label!r}")
-            _check({key: options[key] for key in SETUP_KEYS if key in options}, STUDY_KEYS, where)
+            own = {key: options[key] for key in SETUP_KEYS if key in options}
+            check_keys(own, STUDY_KEYS, where)
             _model_table(options.get("model", {}), where)
             policies[label] = build.setup(kind, options, model, where)
     study["policies"] = policies
@@ -76,14 +75,6 @@ def read_study(file: Path) -> dict[str, Any]:
     }
     study["out"] = file.parent / Path(study.get("out", Path(RESULTS, file.stem))).expanduser()
     return study
-
-
-def _check(entry: dict[str, Any], kinds: dict[str, Any], where: str) -> None:
-    check_known(entry, kinds, "key", f" in {where}")
-    for key, value in entry.items():
-        if not isinstance(value, kinds[key]):
-            kind = getattr(kinds[key], "__name__", kinds[key])
-            raise ValueError(f"{key} in {where} must be of type {kind}, not {value!r}")
 
 
 def _entries(study: dict[str, Any], section: str) -> dict[str, dict[str, Any]]:
@@ -110,14 +101,14 @@ def _swept(name: str, entry: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]
 
 def _model_table(entry: str | dict[str, Any], where: str) -> dict[str, Any]:
     table = build.as_table(entry, "model", where)
-    _check(table, MODEL_KEYS, where)
+    check_keys(table, MODEL_KEYS, where)
     return table
 
 
 def _environment(name: str, entry: dict[str, Any], folder: Path) -> Env:
     where = f"[environments.{name}]"
     check_known(entry, FUNCTION_KEYS | TABLE_KEYS, "key", f" in {where}")
-    _check(entry, TABLE_KEYS if "table" in entry else FUNCTION_KEYS, where)
+    check_keys(entry, TABLE_KEYS if "table" in entry else FUNCTION_KEYS, where)
     if "table" in entry:
         return build.table(folder / Path(entry.pop("table")).expanduser(), entry, where)
     return build.test_function(entry.pop("type", name), entry, where)
