@@ -74,7 +74,7 @@ def test_slices_pass_through_the_best_action_of_the_chosen_problem():
     assert a.get_xscale() == "log"
     assert drawn(n, "prediction").get_xdata().tolist() == [2, 5, 8, 11]
     assert drawn(n, "prediction").get_ydata().max() == pytest.approx(median(best)[1].item())
-    assert drawn(a, "best predicted").get_xdata()[0] == best.x[1, 0]
+    assert drawn(a, "best predicted").get_xdata()[0] == pytest.approx(best.x[1, 0].item())
     assert [label.get_text() for label in c.get_xticklabels()] == ["u", "v"]
     with pytest.raises(ValueError, match=r"no parameters \['b'\]"):
         tb.plot.slices(bandit, parameters=["b"])
