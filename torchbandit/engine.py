@@ -102,7 +102,7 @@ class Engine:
         model: Model | Mapping[str, Model],
         design: Design | None = None,
         *,
-        problems: range,
+        problems: Sequence[int],
         device: torch.device,
         seed: int,
         minimize: bool = False,
@@ -141,7 +141,7 @@ class Engine:
         if model.forgetting and not repeats:
             raise ValueError("a model that forgets cannot keep repeats=False")
         space, sign = model.encoded(space), -1 if minimize else 1
-        batch = Batch(problems, total or problems.stop)
+        batch = Batch(problems, total or problems[-1] + 1)
         stream = Stream.seeded(seed, problems, device).child("policy")
         design = design or (model.design if policy.uses_model else NONE)
         plan = design.plan(space, stream.child("design"), batch)

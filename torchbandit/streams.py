@@ -6,6 +6,7 @@ global generator is read or advanced.
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
@@ -30,13 +31,19 @@ def _digest(*labels: int | str) -> int:
 class Batch(NamedTuple):
     """The numbers of the `problems` that are played together, out of a study's `total`."""
 
-    problems: range
+    problems: Sequence[int]
     total: int
+
+    @property
+    def rows(self) -> slice | list[int]:
+        """What picks these problems from a row for each of the `total`."""
+        own = self.problems
+        return slice(own.start, own.stop, own.step) if isinstance(own, range) else list(own)
 
     def select(self, values: Rows) -> Rows:
         """This batch's part of a row for every problem. One row, or its own already, will do."""
         if len(values) == self.total:
-            return values[self.problems.start : self.problems.stop]
+            return values[self.rows]
         if len(values) not in (1, len(self.problems)):
             raise ValueError(
                 f"values for each problem need {self.total} rows, but have shape "
@@ -53,11 +60,14 @@ class Stream:
     salt: int = 0
 
     @staticmethod
-    def seeded(seed: int, problems: range, device: torch.device = CPU) -> "Stream":
+    def seeded(seed: int, problems: Sequence[int], device: torch.device = CPU) -> "Stream":
         load_linalg(
             torch.device(device)
         )  # Every bandit and shard starts here, on whichever thread.
-        index = torch.arange(problems.start, problems.stop, problems.step, device=device)
+        if isinstance(problems, range):
+            index = torch.arange(problems.start, problems.stop, problems.step, device=device)
+        else:
+            index = torch.tensor(problems, device=device)
         return Stream(scramble(scramble(index) + _digest(as_count(seed, "seed", least=0))))
 
     @property

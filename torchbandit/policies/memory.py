@@ -81,9 +81,7 @@ def private_copy(policy: Value, batch: Batch, other_sizes: Collection[int | None
             per_problem = value.shape[:1] == (batch.total,) and (
                 batch.total not in other_sizes or value.shape[1:2] == (1,)
             )
-            rows = (
-                value[batch.problems.start : batch.problems.stop] if cuts and per_problem else value
-            )
+            rows = value[batch.rows] if cuts and per_problem else value
             return rows.detach().clone() if isinstance(rows, Tensor) else rows.copy()
         if type(value) in (list, tuple):
             return type(value)(of(item, cuts) for item in value)

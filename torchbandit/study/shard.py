@@ -96,7 +96,8 @@ def play_out(
     job: Job, rollout: Rollout, advance: Advance = int, earlier: Checkpoint | None = None
 ) -> Shard | None:
     """None if the rollout assumed success, and a trial failed."""
-    start, settings, problems = time.perf_counter(), job.settings, rollout.engine.batch.problems
+    start, settings, own = time.perf_counter(), job.settings, rollout.engine.batch.problems
+    problems = range(own[0], own[-1] + 1)
     if earlier is None or not restore(rollout, earlier.state):
         earlier = Checkpoint(0, {}, {})
     if job.record or job.has_code("policy"):
