@@ -62,6 +62,10 @@ def calls(path: Path) -> dict[str, Call]:
         "cancel": lambda bandit: bandit.cancel(8),
         "begin": lambda bandit: bandit.begin(GRID[3:4, None]),
         "observe": lambda bandit: bandit.observe(GRID[:3, None], [[1, 2, 3], [3, 2, 1]]),
+        "tell a plate": lambda bandit: bandit.tell([7, 8], [[0.5, 0.2], [0.1, 0.3]]),
+        "tell elsewhere": lambda bandit: bandit.tell(7, [0.5, 0.2], x=GRID[3:4, None]),
+        "correct": lambda bandit: bandit.correct(2, [0.5, 0.2], where=[True, False]),
+        "ask one": lambda bandit: bandit.ask(problems=[1]),
         "best": lambda bandit: bandit.best(),
         "save": lambda bandit: bandit.save(path, overwrite=True),
     }
@@ -118,9 +122,7 @@ def run(count: int, folder: Path, seed: int = 0) -> Counter[tuple[str, str]]:
             # A state never changes, so a shallow copy needs only a table of its own.
             bandit, ledger = object.__new__(tb.Bandit), original._ledger
             ledger = ledger._replace(buffer=ledger.buffer.copy())
-            vars(bandit).update(
-                vars(original), _progress=original._progress._replace(ledger=ledger)
-            )
+            vars(bandit).update(vars(original), _fleet=original._fleet._replace(ledger=ledger))
             if (error := interrupt(call, bandit, 1e-6 + seconds * chance.random())) is None:
                 continue
             # A notebook keeps its last error, with every frame, until some later moment.

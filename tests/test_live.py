@@ -120,7 +120,7 @@ REFUSED = {
     "cancel a told": (lambda b: b.cancel(0), "already done"),
     "unknown id": (lambda b: b.tell(99, [1, 1, 1]), "no trial 99"),
     "negative id": (lambda b: b.tell(-1, [1, 1, 1]), "no trial -1"),
-    "swapped": (lambda b: b.tell(7.0, 7), "no trial 7.0"),
+    "swapped": (lambda b: b.tell(7.5, 7), "no trial 7.5"),
     "one reward": (lambda b: b.tell(7, 1.0), r"shape \[3\], but has \[\]"),
     "one in a list": (lambda b: b.tell(7, [1.0]), r"shape \[3\], but has \[1\]"),
     "a square": (lambda b: b.tell(7, np.ones((3, 3))), r"shape \[3\], but has \[3, 3\]"),
@@ -285,8 +285,8 @@ def test_another_bandits_trial_is_refused_and_an_altered_one_is_not():
 def test_an_id_may_come_out_of_an_array_or_a_tensor():
     bandit = tb.Bandit(SQUARE)
     trials = bandit.ask(3)
-    with pytest.raises(ValueError, match="give one trial, or its id"):
-        bandit.tell(trials, [1, 2, 3])
+    with pytest.raises(ValueError, match="give a trial, or its id"):
+        bandit.tell(trials[0].params, 1)
     bandit.tell(np.arange(3)[0], 1)
     bandit.tell(torch.arange(3)[2], 3)
     assert bandit.history()["state"].tolist() == ["done", "pending", "done"]

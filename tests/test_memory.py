@@ -110,7 +110,10 @@ def test_a_failed_ask_leaves_the_memory_as_it_was():
     with pytest.raises(ZeroDivisionError):
         bandit.ask(2)
     bandit.ask()
-    assert bandit._state.memory == {"turns": torch.tensor([[98.0]]), "last": 98}
+    assert bandit._look(None).progress[0].state.memory == {
+        "turns": torch.tensor([[98.0]]),
+        "last": 98,
+    }
 
 
 def test_memory_outlives_a_change_of_model_but_not_of_policy(tmp_path):

@@ -140,7 +140,8 @@ def test_the_ledger_alone_gives_the_same_observations(case, tmp_path):
 
     def tables(bandit):
         rows = bandit.posterior([0, 1.5] if style.get("contextual") else None).rows
-        parts = [rows.merged(), bandit._state.failures, *bandit._ledger.pending_rows]
+        _, state, pending = bandit._look(None, needed=False).progress[0]
+        parts = [rows.merged(), state.failures, *pending.values()]
         return torch.cat([part.table[part.present] for part in parts])
 
     torch.testing.assert_close(tables(loaded), tables(bandit), rtol=1e-9, atol=1e-12)

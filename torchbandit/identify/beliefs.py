@@ -7,9 +7,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torchbandit.engine import Engine, State
 from torchbandit.identify.tally import count_arms
 from torchbandit.live.bandit import Bandit
-from torchbandit.protocols import Posterior
+from torchbandit.live.looks import Look
+from torchbandit.protocols import Context, Posterior
 from torchbandit.tensors import DOUBLE, as_count, own_mode
 
 # Draws come in blocks of about this many values a problem, whatever the size of the batch.
@@ -45,11 +47,16 @@ def _average(
 ) -> Tensor:
     arms = count_arms(bandit)
     size = max(min(VALUES_AT_ONCE // arms, as_count(draws, "draws") // LEAST_BLOCKS), LEAST_DRAWS)
-    with own_mode():
-        posteriors = bandit._posteriors(context)
-        total = torch.zeros(bandit._shapes.size, arms, dtype=DOUBLE, device=bandit.device)
-        for first, posterior in zip(range(0, draws, size), posteriors, strict=False):
-            stream = bandit._engine.stream.child("identify", first)
+
+    def average(engine: Engine, state: State, context: Context) -> Tensor:
+        total = torch.zeros(engine.stream.problems, arms, dtype=DOUBLE, device=bandit.device)
+        for first, own in zip(range(0, draws, size), state.predictor.posteriors(), strict=False):
+            posterior = own.at(context, state.rounds + 1)
+            stream = engine.stream.child("identify", first)
             block = posterior.sample_arms(stream, min(size, draws - first))
             total += figure(block, posterior).sum(1)
-        return bandit._shapes.for_user(total / draws)
+        return total / draws
+
+    with own_mode():
+        look = bandit._in_own_mode(Look.fitted, context, None)
+        return look.shapes.for_user(look.each(average))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchbandit.identify import evidence
 from torchbandit.live.bandit import Bandit
-from torchbandit.live.ledger import ARM, COUNT, POINT, REWARD, STATUS, Status
+from torchbandit.live.ledger import Status
 from torchbandit.spaces.arms import Arms
 from torchbandit.tensors import CPU, as_double
 
@@ -93,16 +93,16 @@ def _read(
 ) -> tuple[tuple[int, ...], Int[Tensor, " n"], Float[Tensor, " n"], Float[Tensor, " n"]]:
     """A tally's shape and, for each reward that came: its place in the flattened tally, the reward,
     and how many 0/1 pulls it sums, which is 1 for any other kind. All are on the CPU."""
-    if bandit.gp.forgetting or bandit._engine.contexts:
+    fleet, space = bandit._fleet, bandit.space
+    if bandit.gp.forgetting or fleet.settings.contexts.width:
         raise ValueError("with a context or drift, an arm has no one mean reward to identify")
-    table, space = bandit._ledger.table, bandit.space
-    done = table[..., STATUS] == Status.DONE
-    rows, problem = table[done], done.nonzero()[1]
-    arm = rows[:, ARM] if isinstance(space, Arms) else space.identify(rows[:, POINT:])[1].arm
-    cell = torch.from_numpy(problem * arms + np.asarray(arm).astype(np.int64))
-    reward = torch.from_numpy(rows[:, REWARD])
-    shape = bandit._shapes.for_user(reward.new_empty(done.shape[1], arms)).shape
-    pulls = torch.from_numpy(rows[:, COUNT]).nan_to_num(1.0)
+    rows = fleet.records
+    rows = rows[rows["status"] == Status.DONE]
+    arm = rows["arm"] if isinstance(space, Arms) else space.identify(rows["x"])[1].arm
+    problem = fleet.numbers.searchsorted(rows["problem"])
+    cell = torch.from_numpy(problem * arms + np.asarray(arm))
+    reward, pulls = (torch.from_numpy(rows[name][:, 0].copy()) for name in ("reward", "count"))
+    shape, pulls = (*fleet.shapes(fleet.numbers).batch, arms), pulls.nan_to_num(1.0)
     if not has_binary_rewards(bandit) and (pulls != 1).any():
         raise ValueError("a stopping rule takes count= only with the Bernoulli likelihood")
     return tuple(shape), cell, reward, pulls
@@ -111,6 +111,8 @@ def _read(
 def count_arms(bandit: Bandit) -> int:
     if not isinstance(bandit, Bandit):
         raise TypeError(f"expected a tb.Bandit, not {type(bandit).__name__}")
+    if bandit.outcomes is not None:
+        raise ValueError("identification needs one reward, and this bandit has named outcomes")
     if bandit.space.grid is None:
         raise ValueError(f"identification needs a finite set of arms, not {bandit.space}")
     return len(bandit.space.grid)

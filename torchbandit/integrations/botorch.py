@@ -22,18 +22,24 @@ from torchbandit.tensors import as_count, own_mode
 POINTS_AT_ONCE = 256
 
 
-def to_botorch(bandit: Bandit, problem: int = 0) -> BanditModel:
+def to_botorch(bandit: Bandit, problem: int = 0, outcome: str | None = None) -> BanditModel:
     """A snapshot of one problem, whose `posterior` has the mean and variance of `predict`.
 
-    It takes actions in the user's units, followed by the context if there is one.
+    It takes actions in the user's units, followed by the context if there is one, as the numbers
+    that the model sees. Of several named outcomes it is a model of one, the `outcome`.
     """
-    if as_count(problem, "problem", least=0) >= (count := bandit.problems or 1):
-        raise ValueError(f"problem must be under {count}, not {problem}")
-    with own_mode():
-        with bandit._lock:
-            state = bandit._state
-            predictor = cast(Any, state.predictor)
-        return BanditModel(predictor.posterior.at(None, state.rounds + 1), problem, predictor)
+    problem = as_count(problem, "problem", least=0)
+    with bandit._lock, own_mode():
+        fleet = bandit._fleet
+        place, names = fleet.settings.place_of(outcome), fleet.settings.outcome_names
+        if problem >= len(fleet.home):
+            raise ValueError(f"problem must be under {len(fleet.home)}, not {problem}")
+        (group,) = fleet.groups(fleet.chosen([problem]) if bandit.problems else fleet.numbers)
+        state = fleet.progress(group.cohort).state
+        predictor: Any = state.predictor
+        predictor = predictor[names[place]] if names else predictor
+        row = 0 if group.rows is None else int(group.rows[0])
+        return BanditModel(predictor.posterior.at(None, state.rounds + 1), row, predictor)
 
 
 class Acquisition(Policy):

@@ -1,56 +1,44 @@
 """Ask and tell, for one problem or a batch."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import replace
-from functools import cached_property, partial, wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torchbandit.descriptions import Arrays, describe, describe_space
+from torchbandit.descriptions import Arrays
 from torchbandit.designs import Design
 from torchbandit.devices import choose_device
-from torchbandit.engine import Engine, State
 from torchbandit.files import FilePath
 from torchbandit.gp.model import GP
-from torchbandit.live import resume
-from torchbandit.live.ledger import (
-    ARM,
-    CANCELLED,
-    COUNT,
-    POINT,
-    REWARD,
-    STATUS,
-    Ledger,
-    Status,
-    outcomes_of,
-)
-from torchbandit.live.resume import Progress
+from torchbandit.live import changes, front, history, resume
+from torchbandit.live.contexts import Contexts
+from torchbandit.live.fleet import Fleet
+from torchbandit.live.ledger import Ledger
+from torchbandit.live.looks import Look, is_exhausted
 from torchbandit.live.saving import Snapshot
-from torchbandit.live.shapes import Shapes
-from torchbandit.live.trial import Best, Trial
+from torchbandit.live.settings import Settings
+from torchbandit.live.translate import translated
+from torchbandit.live.trial import Trial
+from torchbandit.outcomes.goals import Goal, Outcomes
 from torchbandit.policies.base import Policy
 from torchbandit.policies.ucb import UCB
-from torchbandit.predictions import Prediction
-from torchbandit.protocols import Context, Posterior
-from torchbandit.spaces.arms import Arms
-from torchbandit.spaces.base import Actions, Domain
+from torchbandit.protocols import Posterior
+from torchbandit.spaces.base import Domain
 from torchbandit.storage.revisions import WAIT_SECONDS, Revisions, edited
 from torchbandit.streams import Batch
-from torchbandit.tensors import as_count, as_double, saved_modes, set_modes
+from torchbandit.tensors import as_count, saved_modes, set_modes
 
 if TYPE_CHECKING:
     import pandas as pd
-    from gpytorch.models import ExactGP
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-
-SETTINGS = ("problems", "seed", "minimize", "repeats")
+Models = GP | Mapping[str, GP]
 
 
 def _exclusive(method: Method) -> Method:
@@ -68,10 +56,12 @@ def _exclusive(method: Method) -> Method:
 class Bandit:
     """A live bandit. Threads may share it, and a call that raises changes nothing.
 
+    In a batch, the calls that take `problems=` act on those numbers alone, in the order given.
+
     Args:
         space: A `Box`, `Arms` or `Space`.
         policy: `UCB()` by default. The bandit plays a copy of it.
-        model: `GP()` by default.
+        model: `GP()` by default. With `outcomes`, it may be a dict of them by name.
         problems: How many independent problems to run at once. Every tensor then gains a leading
             axis of that length.
         device: By default CUDA where there is one and the batch is large enough to gain from it.
@@ -79,13 +69,19 @@ class Bandit:
         minimize: Whether low rewards are good.
         repeats: Whether an action may be played twice.
         design: The first points, from `tb.designs`. By default five that suit the model.
+        outcomes: In place of one reward, a goal for each of several by name, such as
+            `{"yield": tb.Maximize(), "heat": tb.AtMost(80)}`.
+        contexts: A `Space` that declares what a context consists of. By default the first trial
+            settles that.
     """
+
+    _fleet: Fleet
 
     def __init__(
         self,
         space: Domain,
         policy: Policy | None = None,
-        model: GP | None = None,
+        model: Models | None = None,
         problems: int | None = None,
         device: str | torch.device | None = None,
         seed: int = 0,
@@ -93,169 +89,252 @@ class Bandit:
         repeats: bool = True,
         *,
         design: Design | None = None,
+        outcomes: Mapping[str, Goal] | Outcomes | None = None,
+        contexts: Domain | None = None,
         _batch: Batch | None = None,
     ) -> None:
-        self.space, self.design = space, design
-        self.gp = GP() if model is None else model
-        self.problems = None if problems is None else as_count(problems, "problems")
-        self.device = choose_device(device, self.problems or 1)
-        self.seed, self.minimize = as_count(seed, "seed", least=0), bool(minimize)
-        self._shapes, self._lock = Shapes(self.problems, self.device), threading.RLock()
-        self._revisions = Revisions()
-        self._batch = _batch or Batch(range(self._shapes.size), self._shapes.size)
-        self._progress = self._started(UCB() if policy is None else policy, bool(repeats), None)
+        size = 1 if problems is None else as_count(problems, "problems")
+        settings = Settings(
+            space,
+            UCB() if policy is None else policy,
+            GP() if model is None else dict(model) if isinstance(model, Mapping) else model,
+            design,
+            None if outcomes is None else Outcomes(outcomes),
+            Contexts(0) if contexts is None else Contexts.of(contexts),
+            choose_device(device, size),
+            as_count(seed, "seed", least=0),
+            bool(minimize),
+            bool(repeats),
+            problems is not None,
+            _batch or Batch(range(size), size),
+        )
+        self._start(partial(Fleet.started, settings))
 
     @overload
-    def ask(self, count: None = None, *, context: Any = None) -> Trial: ...
+    def ask(self, count: None = None, **options: Any) -> Trial: ...
     @overload
-    def ask(self, count: int, *, context: Any = None) -> list[Trial]: ...
-    @_exclusive
-    def ask(self, count: int | None = None, *, context: Any = None) -> Trial | list[Trial]:
-        """The next action, or a list of `count`. Each takes the pending ones into account."""
-        (engine, state, ledger), contexts = self._given(context)
-        trials = []
-        for _ in range(1 if count is None else as_count(count, "count", least=0)):
-            state, actions = engine.ask(state, ledger.pending_rows, _only(contexts))
-            x, number = engine.decode(actions), ledger.size
-            ledger = self._begun(
-                Progress(engine, state, ledger), x.unsqueeze(1), actions.as_row(), contexts
-            )
-            trials.append(
-                Trial(**self._shown(x, actions.arm), id=number, stamp=ledger.stamp(number))
-            )
-        self._progress = Progress(engine, state, ledger)
+    def ask(self, count: int, **options: Any) -> list[Trial]: ...
+    @_exclusive  # type: ignore[misc]
+    def ask(
+        self,
+        count: int | None = None,
+        *,
+        context: Any = None,
+        available: Any = None,
+        problems: Any = None,
+    ) -> Trial | list[Trial]:
+        """The next action, or a list of `count`. Each takes the pending ones into account.
+
+        Args:
+            context: Numbers, or a dict of numbers and categories.
+            available: The arms on offer, as numbers, names or a mask. In a batch they are shared,
+                or there is one such list for each problem.
+        """
+        fleet, times = self._fleet, 1 if count is None else as_count(count, "count", least=0)
+        self._fleet, trials = changes.ask(fleet, fleet.chosen(problems), times, context, available)
         return trials[0] if count is None else trials
 
     @_exclusive
     def tell(
         self,
-        trial: Trial | int,
+        trial: Any,
         reward: Any,
         *,
         noise: Any = None,
         count: Any = None,
+        x: Any = None,
         where: Any = None,
-        message: str | None = None,
+        message: Any = None,
     ) -> None:
         """Report a pending trial, in any order. A reward that is not finite means that it failed.
 
+        With `outcomes`, each of `reward`, `noise` and `count` is a dict, from which any outcome may
+        be missing. For a list or a column of trials, each argument has an entry for every trial,
+        and either all are told or none.
+
         Args:
+            trial: A trial or its id, or several.
             noise: The reward's own known noise *variance*.
             count: With the Bernoulli likelihood, how many tries gave `reward` successes. With the
                 Poisson, the exposure in which `reward` events came.
-            where: In a batch, a mask of the problems whose rewards have come. The others' entries
-                are ignored, and stay pending.
+            x: The action that was really used, if it is not the one that was asked for.
+            where: In a batch, a mask of the trial's problems whose rewards have come. The others'
+                entries are ignored, and stay pending.
             message: A note for `history`, such as why the trial failed.
         """
-        if reward is None:
-            raise ValueError("reward is None; for a trial that failed, tell NaN")
-        (engine, state, ledger), shapes = self._progress, self._shapes
-        number, rewards = ledger.number_of(trial), shapes.each(reward, "reward")
-        variance, count = self._noise_and_count(noise, count)
-        mask = None if where is None else shapes.mask(where)
-        told = None if mask is None else mask.numpy(force=True)[:, 0]
-        ledger.require_pending(number, told, self.problems is not None)
-        outcomes = self._checked(rewards, variance, count, told)[:, 0]
-        rows = engine.rewarded(ledger.pending[number].rows, rewards, variance, count)
-        complete = mask is None and count is None and outcomes[:, STATUS].max() == Status.DONE.value
-        state = engine.tell(state, rows if mask is None else rows.keeping(mask), complete)
-        ledger = ledger.settled(number, told, outcomes)
-        if message is not None:
-            # An error about a file's name may hold surrogates, which no table can.
-            text = str(message).encode(errors="replace").decode()
-            ledger = ledger._replace(messages=ledger.messages | {number: text})
-        self._progress = Progress(engine, state, ledger)
+        self._fleet = changes.for_trials(
+            changes.tell, self._fleet, trial, where, message, reward, noise, count, x
+        )
 
     @_exclusive
-    def cancel(self, trial: Trial | int, *, where: Any = None) -> None:
-        """Withdraw a pending trial, which then counts as never played."""
-        ledger = self._ledger
-        told = None if where is None else self._shapes.mask(where).numpy(force=True)[:, 0]
-        ledger.require_pending(number := ledger.number_of(trial), told, self.problems is not None)
-        self._progress = self._progress._replace(ledger=ledger.settled(number, told, CANCELLED))
+    def cancel(self, trial: Any, *, where: Any = None) -> None:
+        """Withdraw a pending trial, or several. It then counts as never played."""
+        self._fleet = changes.for_trials(changes.cancel, self._fleet, trial, where)
 
     @_exclusive
-    def begin(self, x: Any, *, context: Any = None) -> Trial:
+    def correct(
+        self,
+        trial: Any,
+        reward: Any = None,
+        *,
+        noise: Any = None,
+        count: Any = None,
+        x: Any = None,
+        where: Any = None,
+        message: Any = None,
+    ) -> None:
+        """Change what was told of a trial, or of several. The model is then fitted afresh.
+
+        The arguments are those of `tell`. What is not given stays, as do outcomes that are not
+        named. Raises a ValueError for a trial that is still pending.
+        """
+        if all(own is None for own in (reward, noise, count, x, message)):
+            raise ValueError("say what to correct: reward=, noise=, count=, x= or message=")
+        self._fleet = changes.for_trials(
+            changes.correct, self._fleet, trial, where, message, reward, noise, count, x
+        )
+
+    @_exclusive
+    def begin(self, x: Any, *, context: Any = None, problems: Any = None) -> Trial:
         """Make one action that was chosen elsewhere a pending trial, to `tell` like any other.
 
         `x` is one point as `observe` takes it or, in a batch, one for each problem.
         """
-        (engine, state, ledger), contexts = self._given(context)
-        points, actions = self._shapes.played(engine.space, x, one_each=True)
-        if points.shape[1] != 1:
-            raise ValueError(f"begin takes one point, not {points.shape[1]}")
-        progress = Progress(engine, replace(state, rounds=state.rounds + 1), ledger)
-        ledger = self._begun(progress, points, actions, contexts)
-        trial = self._trial(ledger, ledger.size - 1)
-        self._progress = progress._replace(ledger=ledger)
+        fleet = changes.begin(self._fleet, self._fleet.chosen(problems), x, context)
+        self._fleet, trial = fleet, changes.trial_of(fleet, fleet.ledger.size - 1)
         return trial
 
     @_exclusive
     def observe(
-        self, x: Any, rewards: Any, *, noise: Any = None, count: Any = None, context: Any = None
+        self,
+        x: Any,
+        rewards: Any = None,
+        *,
+        noise: Any = None,
+        count: Any = None,
+        context: Any = None,
+        problems: Any = None,
     ) -> None:
         """Add data that was never asked for: `x` is `[n, d]` and `rewards` is `[n]`.
 
         Points may also be dicts such as `trial.params`, or a DataFrame, and arms numbers or names.
-        In a batch `rewards` is `[B, n]`, and `x` may be shared. `noise` and `count` are as in
-        `tell`. A DataFrame's own column `count` is used, unless a parameter has that name.
-        """
-        shapes, rewards = self._shapes, as_double(rewards, "rewards")
-        if count is None and "count" in set(getattr(x, "columns", ())) - set(self.space.names):
-            count = None if self.gp.likelihood_part.is_additive else x["count"].fillna(1)
-        points, actions = shapes.played(self._engine.space, x, rewards.shape == (self.problems, 1))
-        rewards = shapes.each(rewards, "rewards", n := points.shape[1])
-        variance, count = self._noise_and_count(noise, count, n)
-        outcomes = self._checked(rewards, variance, count)
-        if not n:
-            return
-        (engine, state, ledger), contexts = self._given(context, n)
-        rows = engine.rows(state, actions, contexts, unasked=True)
-        state = engine.observe(state, engine.rewarded(rows, rewards, variance, count))
-        ledger = ledger.observed(*self._recorded(points, actions, contexts), outcomes)
-        self._progress = Progress(engine, state, ledger)
+        With `outcomes`, `rewards` is a dict of columns, a list of dicts or a DataFrame. In a batch
+        `rewards` is `[B, n]`, and `x` may be shared. `noise` and `count` are as in `tell`.
 
-    def predict(self, x: Any = None, *, context: Any = None) -> Prediction:
+        A DataFrame brings whichever columns of `history` it has: rewards, noise, counts, contexts,
+        messages, each row's problem, and its state, so that a pending trial stays pending.
+        """
+        given = history.observations(self._fleet, x, rewards, noise, count, context, problems)
+        self._fleet = changes.observe(*given)
+
+    @_exclusive
+    def add_problems(self, count: int = 1) -> list[int]:
+        """Add problems with no history to a batch. Gives their numbers, which none has had."""
+        self._fleet.require_batch()
+        fleet = self._fleet.added(as_count(count, "count", least=0))
+        self._fleet, numbers = fleet, list(range(len(self._fleet.home), len(fleet.home)))
+        return numbers
+
+    @_exclusive
+    def drop_problems(self, problems: Any) -> None:
+        """Remove these problems from a batch, with their history. The others keep their numbers."""
+        self._fleet = self._fleet.dropped(problems)
+
+    @_exclusive
+    def problem(self, number: int) -> "Bandit":
+        """A copy of one problem of a batch, as a lone bandit that goes on as it would have."""
+        return self._of(partial(self._fleet.alone, number))
+
+    @_exclusive
+    def with_space(
+        self,
+        space: Domain,
+        *,
+        fill: Mapping[str, Any] | None = None,
+        model: Models | None = None,
+        design: Design | None = None,
+    ) -> "Bandit":
+        """A new bandit on another space, with the same history, ids and pending trials.
+
+        Parameters and arms are matched by name. A ValueError says if a past trial cannot be.
+
+        Args:
+            fill: For each new parameter, the value that it had in all past trials.
+            model, design: In place of this bandit's, where those suit only its own space.
+        """
+        return self._of(
+            partial(translated, self._fleet, space, fill or {}, model=model, design=design)
+        )
+
+    def predict(self, x: Any = None, *, context: Any = None, problems: Any = None) -> Any:
         """The expected reward at `x` `[m, d]`, or on all arms, in the user's units.
 
         The result has a `mean` and a `std`, each `[m]` and differentiable in `x`, and an
-        `interval(level)`.
+        `interval(level)`. With `outcomes`, it is a dict of those by name.
         """
-        (engine, state, _), contexts = self._predicting(context)
-        points = partial(self._queries, engine.start.posterior, x)
-        estimate = self._with_gradients(lambda: engine.predict(state, points(), _only(contexts)))
-        return estimate.picked(self._shapes.problem_index)
+        return self._with_gradients(self._in_own_mode(Look.fitted, context, problems).predict, x)
 
-    def score(self, x: Any = None, *, context: Any = None) -> Tensor:
+    def score(self, x: Any = None, *, context: Any = None, problems: Any = None) -> Tensor:
         """What the next `ask` will maximise, before it steers clear of failures: `[m]`.
 
         It is in the model's units, where higher is better, and differentiable in `x`.
         """
-        posterior, score = self._score(context)
-        return self._shapes.for_user(
-            self._with_gradients(lambda: score(self._queries(posterior, x)))
-        )
+        return self._with_gradients(self._in_own_mode(Look.scores, context, problems), x)
 
     @_exclusive
-    def best(self, *, context: Any = None) -> Best:
-        """The action with the best expected reward, which need not have been played."""
-        (engine, state, _), contexts = self._given(context)
-        actions = engine.recommend(state, _only(contexts))
-        estimate = engine.predict(state, actions.x.unsqueeze(1), _only(contexts))
-        estimate = estimate.picked(self._shapes.problem_index, 0)
-        shown = self._shown(engine.decode(actions), actions.arm)
-        return Best(**shown, mean=estimate.mean, std=estimate.std, prediction=estimate)
+    def best(
+        self,
+        *,
+        context: Any = None,
+        confidence: float = 0.95,
+        available: Any = None,
+        problems: Any = None,
+    ) -> Any:
+        """The action with the best expected reward, which need not have been played.
+
+        With `outcomes`, it is a `FeasibleBest`: the best of those that meet every constraint with
+        probability `confidence`, and of several objectives a balanced point of the front. Its
+        `feasible` says whether there is one. `available` is as in `ask`.
+        """
+        return self._look(context, problems).best(confidence, available)
+
+    @_exclusive
+    def front(
+        self, *, context: Any = None, confidence: float = 0.95, problems: Any = None
+    ) -> "pd.DataFrame":
+        """The played actions that are feasible with probability `confidence`, and not dominated.
+
+        They are compared by their expected outcomes, which the outcomes' columns hold. The columns
+        `NAME_observed` hold the means of what was measured, and `trial` the first trial there.
+        """
+        return front.to_frame(self._look(context, problems), confidence)
+
+    @_exclusive
+    def hypervolume(
+        self,
+        reference: Any = None,
+        *,
+        context: Any = None,
+        confidence: float = 0.95,
+        problems: Any = None,
+    ) -> Any:
+        """The volume between the `front` and a point: a float or, in a batch, a tensor `[B]`.
+
+        `reference` is a dict or a list of the objectives' values. By default it is the goals' own
+        or else a little beyond the front, and then it moves as the front does.
+        """
+        return front.hypervolume(self._look(context, problems), reference, confidence)
 
     @_exclusive
     def posterior(self, context: Any = None) -> Posterior:
         """What policies see: encoded actions, the model's units, and always an axis of problems."""
-        (engine, state, _), contexts = self._given(context)
-        return engine.posterior(state, _only(contexts))
+        engine, state, _ = (look := self._look(context)).whole("posterior")
+        return engine.posterior(state, look.contexts)
 
     @_exclusive
     def history(self) -> "pd.DataFrame":
         """One row for each trial (and problem): its action, reward and state."""
-        return self._ledger.to_frame(self.space, self.problems is not None)
+        return history.to_frame(self._fleet.settings, self._fleet.records, self._ledger.messages)
 
     @_exclusive
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:
@@ -286,18 +365,19 @@ class Bandit:
         *,
         space: Domain | None = None,
         policy: Policy | None = None,
-        model: GP | None = None,
+        model: Models | None = None,
         design: Design | None = None,
+        contexts: Domain | None = None,
         device: str | torch.device | None = None,
     ) -> "Bandit":
         """Open a saved bandit, on any device.
 
-        A file holds no code, so supply again a `policy`, `model`, `design` or `space` that has your
-        own classes or functions in it. All but the space may differ from those saved.
+        A file holds no code, so supply again a `policy`, `model`, `design`, `space` or `contexts`
+        that has your own classes or functions in it. The first three may differ from those saved.
         """
         snapshot = Snapshot.read(path)
         parts = snapshot.parts(space=space, policy=policy, model=model, design=design)
-        bandit = cls._from(snapshot, parts, device)
+        bandit = cls._from(snapshot, parts | {"contexts": contexts}, device)
         bandit._revisions.note(path, snapshot.revision)
         return bandit
 
@@ -306,7 +386,7 @@ class Bandit:
         cls,
         space: Domain,
         policy: Policy,
-        model: GP,
+        model: Models,
         design: Design | None,
         trials: Arrays,
         arrivals: Sequence[int],
@@ -318,83 +398,92 @@ class Bandit:
         """One `problem` out of a study's `total`, as it stood after its last round.
 
         Args:
-            trials: In the user's units: `x` `[n, d]`, `reward` `[n]` and, where there are any,
-                `arm` `[n]` and `context` `[n, c]`.
+            trials: In the user's units: `x` `[n, d]`, `reward` `[n]` or with outcomes `[n, k]` and,
+                where there are any, `arm` `[n]` and `context` `[n, c]`.
             arrivals: For each trial, how many had begun when its reward came.
-            settings: `seed`, `minimize` and `repeats`.
+            settings: `seed`, `minimize`, `repeats` and `outcomes`.
         """
         batch = Batch(range(problem, problem + 1), total)
-        bandit = cls(space, policy, model, design=design, _batch=batch, **settings)
-        points = np.concatenate([trials["x"], trials.get("context", trials["x"][:, :0])], 1)
-        arm = trials["arm"][None] if isinstance(space, Arms) else None
-        ledger = Ledger.empty(1, POINT + points.shape[1])
-        bandit._replay(
-            ledger.observed(points[None], arm, outcomes_of(trials["reward"][None])), arrivals
-        )
-        return bandit
+        fresh = cls(space, policy, model, design=design, _batch=batch, **settings)
+        return cls._of(partial(resume.replayed, fresh._fleet, trials, arrivals))
+
+    @property
+    def problems(self) -> int | None:
+        """How many a batch has now, or None for a lone problem."""
+        return len(self._fleet.numbers) if self._fleet.settings.batched else None
+
+    @property
+    def problem_numbers(self) -> list[int]:
+        """The problem in each row of a call that is for all of them."""
+        return self._fleet.numbers.tolist()
 
     @property
     def policy(self) -> Policy:
         """The bandit's own copy. Another that is assigned takes over, with an empty memory."""
-        return self._engine.policy
+        return self._fleet.settings.policy
 
     @policy.setter
     @_exclusive
     def policy(self, policy: Policy) -> None:
-        engine, state, ledger = self._progress
-        engine = replace(engine, policy=self._started(policy, True, engine.contexts).engine.policy)
-        self._progress = resume.with_history(
-            Progress(engine, replace(state, memory={}, fantasy=None), ledger)
+        fleet, settings = self._fleet, self._fleet.settings
+        batch = (
+            Batch(range(len(fleet.home)), len(fleet.home)) if settings.batched else settings.batch
         )
+        settings = replace(settings, policy=policy, batch=batch).checked()[0]
+        self._fleet = resume.taken_over(fleet, settings)
 
     @property
     def repeats(self) -> bool:
-        return self._engine.repeats
+        return self._fleet.settings.repeats
 
     @repeats.setter
     @_exclusive
     def repeats(self, repeats: bool) -> None:
         if repeats != self.repeats:
-            self._progress = self._progress._replace(engine=replace(self._engine, repeats=repeats))
+            settings = replace(self._fleet.settings, repeats=bool(repeats)).checked()[0]
+            self._fleet = resume.taken_over(self._fleet, settings, memory=True)
 
     @property
     @_exclusive
     def pending(self) -> list[Trial]:
         """The trials that were asked for and have been neither told nor cancelled."""
-        return [self._trial(self._ledger, number) for number in self._ledger.pending]
+        return [self._trial(number) for number in self._ledger.pending]
 
     @property
     @_exclusive
     def exhausted(self) -> bool:
         """Whether every action has been played or is pending, in any problem of a batch."""
-        size, ledger = self.space.size, self._ledger
-        return size is not None and ledger.size >= size and ledger.most_distinct(self.space) >= size
+        return is_exhausted(self._fleet)
 
     @property
     @_exclusive
-    def hyperparameters(self) -> dict[str, Tensor]:
-        """The fitted values by name, in the modules' units, and whether the fit `converged`."""
-        named = self._latest.hyperparameters
-        return {name: self._shapes.for_user(values).clone() for name, values in named.items()}
+    def hyperparameters(self) -> dict[str, Any]:
+        """The fitted values by name, in the modules' units, and whether the fit `converged`.
+
+        With `outcomes`, there is such a dict for each.
+        """
+        return self._look(None, needed=False).hyperparameters()
 
     @property
     @_exclusive
-    def model(self) -> "ExactGP":
-        """A copy of the fitted model in GPyTorch, batched if the bandit is."""
-        from torchbandit.gp.export import to_gpytorch
+    def model(self) -> Any:
+        """A copy of the fitted model in GPyTorch, batched if the bandit is.
 
-        return to_gpytorch(self._latest, 0 if self.problems is None else None)
+        With `outcomes`, it is a dict of them by name.
+        """
+        return self._look(None, needed=False).exported()
 
-    def to_botorch(self, problem: int = 0) -> Any:
-        """One problem's posterior as a BoTorch model, in the user's units."""
+    def to_botorch(self, problem: int = 0, outcome: str | None = None) -> Any:
+        """One problem's posterior, or one outcome's, as a BoTorch model in the user's units."""
         from torchbandit.integrations.botorch import to_botorch
 
-        return to_botorch(self, problem)
+        return to_botorch(self, problem, outcome)
 
     def __repr__(self) -> str:
         batch = "" if self.problems is None else f", {self.problems:,} problems"
+        goals = "" if self.outcomes is None else f", {self.outcomes!r}"
         trials = f"{self._ledger.size:,} trials, {len(self._ledger.pending):,} pending"
-        return f"Bandit({self.space!r}, {self.policy!r}{batch}, {trials})"
+        return f"Bandit({self.space!r}, {self.policy!r}{goals}{batch}, {trials})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         parts = {
@@ -402,209 +491,62 @@ class Bandit:
             "policy": self.policy,
             "model": self.gp,
             "design": self.design,
+            "contexts": self.contexts,
         }
         writer = {"_revisions": copy(self._revisions)}
         return self._from, (self._snapshot(), parts, self.device), writer
 
-    @_exclusive
-    def _snapshot(self) -> Snapshot:
-        (space, arrays), ledger = self._space_description, self._ledger
-        settings = {
-            "space": space,
-            "policy": describe(self.policy),
-            "policy_class": type(self.policy).__qualname__,
-            "model": describe(self.gp),
-            "design": describe(self.design),
-            "batch": [self._batch.problems.start, self._batch.total],
-            "messages": {str(trial): text for trial, text in ledger.messages.items()},
-        } | {name: getattr(self, name) for name in SETTINGS}
-        return Snapshot(
-            settings, arrays, ledger.to_arrays(self.space), resume.capture(self._progress)
-        )
+    def _start(self, make: Callable[[], Fleet]) -> None:
+        self._lock, self._revisions = threading.RLock(), Revisions()
+        with saved_modes():
+            set_modes(gradients=False)
+            self._fleet = make()
+        settings = self._fleet.settings
+        self.space, self.design, self.outcomes = settings.space, settings.design, settings.outcomes
+        self.device, self.seed, self.minimize = settings.device, settings.seed, settings.minimize
+        self.contexts = settings.contexts.declared
+        # One `GP`, unless `outcomes` have a dict of them.
+        self.gp: Any = settings.model
 
-    @cached_property
-    def _space_description(self) -> tuple[dict[str, Any], Arrays]:
-        return describe_space(self.space)
+    @classmethod
+    def _of(cls, make: Callable[[], Fleet]) -> "Bandit":
+        bandit = object.__new__(cls)
+        bandit._start(make)
+        return bandit
 
     @classmethod
     def _from(
         cls, snapshot: Snapshot, parts: dict[str, Any], device: str | torch.device | None
     ) -> "Bandit":
-        settings, size = snapshot.settings, snapshot.settings["problems"] or 1
-        first, total = settings.get("batch", (0, size))
-        options = {name: settings[name] for name in SETTINGS}
-        bandit = cls(
-            **parts, device=device, _batch=Batch(range(first, first + size), total), **options
-        )
-        stale = {
-            "model.": describe(bandit.gp) != settings["model"],
-            "memory.": type(bandit.policy).__qualname__ != settings.get("policy_class"),
-        }
-        arrays = {
-            name: array
-            for name, array in snapshot.engine.items()
-            if not stale.get(name.partition(".")[0] + ".")
-        }
-        messages = {int(trial): text for trial, text in settings["messages"].items()}
-        bandit._restore(Ledger.from_arrays(snapshot.trials, messages), arrays)
-        return bandit
+        fresh = cls(**parts | resume.arguments(snapshot, parts.get("contexts")), device=device)
+        return cls._of(partial(resume.restored, fresh._fleet, snapshot))
 
     @_exclusive
-    def _restore(self, ledger: Ledger, arrays: Arrays) -> None:
-        table = ledger.table
-        if not self.gp.likelihood_part.is_additive:
-            self.gp.check(table[..., REWARD], np.nan_to_num(table[..., COUNT], nan=1.0))
-        self._progress = resume.restore(self._engine_for(ledger), ledger, arrays)
-
-    @_exclusive
-    def _replay(self, ledger: Ledger, arrivals: Sequence[int]) -> None:
-        self._progress = resume.replayed(self._engine_for(ledger), ledger, arrivals)
+    def _snapshot(self) -> Snapshot:
+        return resume.snapshot_of(self._fleet)
 
     @_exclusive
     def _withdraw(self, told: list[int]) -> None:
-        """Cancel trials that have been told already."""
-        table = self._ledger.table.copy()
-        table[told, :, STATUS] = Status.CANCELLED
-        # A `Given` design then offers their points again.
-        asked = np.array(max(self._state.asked - len(told), 0))
-        self._restore(Ledger(table, len(table), {}, self._ledger.messages), {"asked": asked})
-
-    @_exclusive
-    def _started(self, policy: Policy, repeats: bool, contexts: int | None) -> Progress:
-        engine = Engine.of(
-            self.space,
-            policy,
-            self.gp,
-            self.design,
-            problems=self._batch.problems,
-            total=self._batch.total,
-            device=self.device,
-            seed=self.seed,
-            minimize=self.minimize,
-            repeats=repeats,
-            contexts=contexts,
-        )
-        return Progress.initial(engine)
-
-    def _engine_for(self, ledger: Ledger) -> Engine:
-        contexts = ledger.buffer.shape[-1] - POINT - self.space.dimension
-        if contexts == self._engine.contexts:
-            return self._engine
-        return self._started(self.policy, self.repeats, contexts).engine
-
-    @property
-    def _engine(self) -> Engine:
-        return self._progress.engine
-
-    @property
-    def _state(self) -> State:
-        return self._progress.state
+        self._fleet = changes.withdraw(self._fleet, told)
 
     @property
     def _ledger(self) -> Ledger:
-        return self._progress.ledger
+        return self._fleet.ledger
 
-    @property
-    @_exclusive
-    def _latest(self) -> Any:
-        """The posterior, for no context in particular."""
-        return self._engine.posterior(self._state)
-
-    def _noise_and_count(self, noise: Any, count: Any, *shape: int) -> tuple[Tensor | None, ...]:
-        if noise is not None and not self.gp.likelihood_part.is_additive:
-            raise ValueError(f"the likelihood {self.gp.likelihood!r} takes count=, and no noise=")
-        variance = None if noise is None else self._shapes.noise(noise, *shape)
-        return variance, None if count is None else self._shapes.count(count, *shape)
-
-    def _checked(
-        self,
-        rewards: Tensor,
-        noise: Tensor | None,
-        count: Tensor | None,
-        told: np.ndarray | None = None,
-    ) -> np.ndarray:
-        """Their columns of the ledger, once the model has accepted those that are `told`."""
-        values, counts, own = (
-            rewards.numpy(force=True),
-            _host(count),
-            slice(None) if told is None else told,
-        )
-        self.gp.check(values[own], None if counts is None else counts[own])
-        return outcomes_of(values, _host(noise), counts)
-
-    def _given(self, context: Any, n: int | None = None) -> tuple[Progress, Tensor | None]:
-        """The first trial settles how many numbers a context has."""
-        contexts = None if context is None else self._shapes.context(context, n).detach()
-        given = 0 if contexts is None else contexts.shape[-1]
-        if given == (expected := self._engine.contexts):
-            return self._progress, contexts
-        if self._ledger.size:
-            advice = "" if given else "; pass context="
-            raise ValueError(f"this bandit's contexts have {expected} numbers, not {given}{advice}")
-        return self._started(self.policy, self.repeats, given), contexts
+    def _trial(self, number: int) -> Trial:
+        return changes.trial_of(self._fleet, number)
 
     @_exclusive
-    def _predicting(self, context: Any) -> tuple[Progress, Tensor | None]:
-        """As `_given`, with the fit that predictions need made outside the caller's gradients."""
-        progress, contexts = self._given(context)
-        _ = progress.state.predictor
-        return progress, contexts
+    def _look(self, context: Any, problems: Any = None, needed: bool = True) -> Look:
+        return Look(self._fleet, self._fleet.chosen(problems), context, needed)
 
     @_exclusive
-    def _posteriors(self, context: Any) -> Iterator[Posterior]:
-        (_, state, _), contexts = self._given(context)
-        return (own.at(_only(contexts), state.rounds + 1) for own in state.predictor.posteriors())
+    def _in_own_mode(self, work: Callable[[Look], Any], context: Any, problems: Any) -> Any:
+        return work(self._look(context, problems))
 
-    @_exclusive
-    def _score(self, context: Any) -> tuple[Posterior, Callable[[Tensor], Tensor]]:
-        (engine, state, ledger), contexts = self._given(context)
-        engine = replace(engine, repeats=self.repeats or self.exhausted)
-        round = engine.round(state, ledger.pending_rows, _only(contexts))
-        return round.posterior, engine.policy.score(round.posterior, round)
-
-    def _with_gradients(self, work: Callable[[], Any]) -> Any:
+    def _with_gradients(self, work: Callable[[Any], Any], x: Any) -> Any:
         """If the caller has them on."""
         differentiable = torch.is_grad_enabled()
         with self._lock, saved_modes():
             set_modes(differentiable)
-            return work()
-
-    def _queries(self, posterior: Posterior, x: Any) -> Tensor:
-        if x is not None:
-            return self._shapes.queries(self._engine.space, x)
-        if posterior.arms is None:
-            raise ValueError("points x are needed, except on a finite set of arms")
-        return posterior.arms
-
-    def _begun(
-        self, progress: Progress, points: Tensor, actions: Actions, contexts: Tensor | None
-    ) -> Ledger:
-        rows = progress.engine.rows(progress.state, actions, contexts)
-        return progress.ledger.begun(*self._recorded(points, actions, contexts), rows)
-
-    def _recorded(
-        self, points: Tensor, actions: Actions, contexts: Tensor | None
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        points = points if contexts is None else torch.cat([points, contexts], -1)
-        return points.numpy(force=True), _host(actions.arm) if isinstance(
-            self.space, Arms
-        ) else None
-
-    def _trial(self, ledger: Ledger, number: int) -> Trial:
-        row = torch.tensor(ledger.buffer[number], device=self.device)
-        x = row[:, POINT : POINT + self.space.dimension]
-        return Trial(**self._shown(x, row[:, ARM].long()), id=number, stamp=ledger.stamp(number))
-
-    def _shown(self, x: Tensor, arms: Tensor | None) -> dict[str, Any]:
-        arm: Tensor | int | None = None
-        if arms is not None and isinstance(self.space, Arms):
-            arm = int(arms) if self.problems is None else arms.clone()
-        return {"x": self._shapes.for_user(x), "arm": arm, "space": self.space}
-
-
-def _only(contexts: Tensor | None) -> Context:
-    return None if contexts is None else contexts[:, 0]
-
-
-def _host(values: Tensor | None) -> np.ndarray | None:
-    return None if values is None else values.numpy(force=True)
+            return work(x)

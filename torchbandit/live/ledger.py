@@ -1,24 +1,22 @@
 """The record of every trial, in the user's own units."""
 
 import zlib
+from bisect import bisect_left
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Int
 
-from torchbandit.data import Data, is_reward
 from torchbandit.live.trial import Trial
-from torchbandit.spaces.arms import Arms
-from torchbandit.spaces.base import Domain
 from torchbandit.tensors import as_scalar
 
-if TYPE_CHECKING:
-    import pandas as pd
+# A structured array with the fields of `record_type`: one record for a trial in one problem.
+Records = np.ndarray
+Numbers = Int[np.ndarray, " B"]
 
-STATUS, REWARD, NOISE, COUNT, ARM, POINT = range(6)
-_STORED = {"state": STATUS, "reward": REWARD, "noise": NOISE, "count": COUNT, "arm": ARM}
+READINGS = ("reward", "noise", "count")
 
 
 class Status(IntEnum):
@@ -30,182 +28,172 @@ class Status(IntEnum):
     CANCELLED = 3
 
 
-_OPENED = np.array([Status.PENDING, np.nan, np.nan, np.nan, np.nan])
-CANCELLED = np.array([[Status.CANCELLED, np.nan, np.nan, np.nan]])
+@cache
+def record_type(dimension: int, contexts: int, outcomes: int) -> np.dtype:
+    """`arm` is -1 except on `Arms`. Each of the `READINGS` is NaN where there is none."""
+    whole = [(name, np.int64) for name in ("trial", "problem", "stamp", "status", "arm")]
+    sizes = {"x": dimension, "context": contexts} | dict.fromkeys(READINGS, outcomes)
+    return np.dtype([*whole, *((name, np.float64, (size,)) for name, size in sizes.items())])
 
 
-def outcomes_of(
-    rewards: Float[np.ndarray, "*shape"],
-    noise: np.ndarray | None = None,
-    count: np.ndarray | None = None,
-) -> Float[np.ndarray, "*shape 4"]:
-    """The first columns of trials that were told these."""
-    outcomes = np.empty((*rewards.shape, ARM))
-    outcomes[..., STATUS] = Status.FAILED.value - is_reward(rewards)
-    outcomes[..., REWARD], outcomes[..., NOISE] = rewards, np.nan if noise is None else noise
-    outcomes[..., COUNT] = np.nan if count is None else count
-    return outcomes
+def opened(kind: np.dtype, count: int) -> Records:
+    """Pending records, whose trial, problem and action are still to be filled in."""
+    return _blank(kind).repeat(count)
+
+
+@cache
+def _blank(kind: np.dtype) -> Records:
+    record = np.zeros(1, kind)
+    record["arm"] = -1
+    for name in READINGS:
+        record[name] = np.nan
+    return record
+
+
+def stamp_of(records: Records) -> int:
+    """A checksum of one trial's actions, which tells it from another bandit's with the same id."""
+    return zlib.crc32(records["context"].tobytes(), zlib.crc32(records["x"].tobytes()))
 
 
 class Pending(NamedTuple):
-    """A trial as the engine sees it, and the problems that still wait for its reward."""
+    """A trial for which some problem still waits, and where its records belong."""
 
-    rows: Data
-    waiting: Bool[np.ndarray, " B"]
+    start: int
+    problems: Numbers
+    records: Records
 
 
 class Ledger(NamedTuple):
-    """A `[trials, B, columns]` table on the host; a trial's id is its place in it.
-
-    The columns are the status, the reward, its known noise variance, its count, the arm (each NaN
-    where there is none), then the action and its context.
+    """Records in the order of their trials' ids, of which `size` have been given out.
 
     A ledger never changes. The next one shares its buffer, but writes only where this one does not
-    read: past `size`, and in the trials that are `pending`.
+    read: past `used`, and in the places of the trials that are `pending`.
     """
 
-    buffer: Float[np.ndarray, "capacity B columns"]
+    buffer: Records
+    used: int
     size: int
     pending: dict[int, Pending]
     messages: dict[int, str]
 
     @staticmethod
-    def empty(problems: int, columns: int) -> "Ledger":
-        return Ledger(np.empty((0, problems, columns)), 0, {}, {})
+    def of(records: Records, size: int, messages: dict[int, str]) -> "Ledger":
+        return Ledger(records[:0], 0, 0, {}, messages).extended(records)._replace(size=size)
 
     @property
-    def table(self) -> Float[np.ndarray, "trials B columns"]:
-        table = self.buffer[: self.size].copy() if self.pending else self.buffer[: self.size]
-        for number, (_, waiting) in self.pending.items():
-            table[number, waiting, :ARM] = _OPENED[:ARM]
-        return table
+    def records(self) -> Records:
+        """Never write to them."""
+        if not self.pending:
+            return self.buffer[: self.used]
+        records = self.buffer[: self.used].copy()
+        for start, _, own in self.pending.values():
+            records[start : start + len(own)] = own
+        return records
 
-    @property
-    def pending_rows(self) -> list[Data]:
-        return [trial.rows for trial in self.pending.values()]
+    def trial(self, number: int) -> Records:
+        if number in self.pending:
+            return self.pending[number].records
+        return self.buffer[self._place(number)]
 
-    def most_distinct(self, space: Domain) -> int:
-        """How many different actions the problem with the most of them has played or pending."""
-        action = [ARM] if isinstance(space, Arms) else slice(POINT, POINT + space.dimension)
-        return max(
-            len(np.unique(own[own[:, STATUS] != Status.CANCELLED][:, action], axis=0))
-            for own in self.table.swapaxes(0, 1)
-        )
+    def begun(self, records: Records, problems: Numbers) -> "Ledger":
+        """With one more trial, which is pending. Its id and stamp are filled in."""
+        records["trial"], records["problem"] = self.size, problems
+        records["stamp"] = stamp_of(records)
+        pending = self.pending | {self.size: Pending(self.used, problems, records)}
+        used = self.used + len(records)
+        return Ledger(self._appended(records), used, self.size + 1, pending, self.messages)
 
-    def to_arrays(self, space: Domain) -> dict[str, np.ndarray]:
-        """A copy, as a file stores it."""
-        table, end = self.table, POINT + space.dimension
-        arrays = {name: table[..., column].copy() for name, column in _STORED.items()}
-        return arrays | {"x": table[..., POINT:end].copy(), "context": table[..., end:].copy()}
+    def extended(self, records: Records) -> "Ledger":
+        """With more trials in any state, whose ids are new and in order."""
+        if not len(records):
+            return self
+        pending, ids = self.pending.copy(), np.ascontiguousarray(records["trial"])
+        for number in np.unique(ids[records["status"] == Status.PENDING.value]).tolist():
+            start, stop = ids.searchsorted([number, number + 1]).tolist()
+            own = records[start:stop].copy()
+            own["stamp"] = own["stamp"][0] or stamp_of(own)
+            pending[number] = Pending(self.used + start, own["problem"].copy(), own)
+        used = self.used + len(records)
+        return Ledger(self._appended(records), used, int(ids[-1]) + 1, pending, self.messages)
 
-    @staticmethod
-    def from_arrays(arrays: dict[str, np.ndarray], messages: dict[int, str]) -> "Ledger":
-        """Without `pending`, which only an engine can fill in."""
-        # Format 1 has no counts.
-        arrays = {"count": np.full_like(arrays["reward"], np.nan)} | arrays
-        columns = [arrays[name][..., None] for name in _STORED]
-        table = np.concatenate([*columns, arrays["x"], arrays["context"]], -1)
-        return Ledger(table, len(table), {}, messages)
-
-    def begun(
-        self, points: Float[np.ndarray, "B 1 columns"], arm: np.ndarray | None, rows: Data
-    ) -> "Ledger":
-        """With one more trial, which is pending."""
-        pending = self.pending | {self.size: Pending(rows, np.ones(len(points), dtype=bool))}
-        return Ledger(self._extended(points, arm), self.size + 1, pending, self.messages)
-
-    def observed(
-        self,
-        points: Float[np.ndarray, "B n columns"],
-        arm: np.ndarray | None,
-        outcomes: Float[np.ndarray, "B n 4"],
-    ) -> "Ledger":
-        """With n more trials, which are finished."""
-        buffer, size = self._extended(points, arm), self.size + points.shape[1]
-        buffer[self.size : size, :, :ARM] = outcomes.swapaxes(0, 1)
-        return self._replace(buffer=buffer, size=size)
-
-    def settled(
-        self, number: int, where: Bool[np.ndarray, " B"] | None, outcomes: Float[np.ndarray, "#B 4"]
-    ) -> "Ledger":
-        """With a trial told or cancelled in the problems `where` says, by default all."""
+    def settled(self, number: int, records: Records) -> "Ledger":
+        """With new records for a pending trial, in which some problems may still wait."""
         pending = self.pending.copy()
-        rows, waiting = pending[number]
-        if where is None:
-            self.buffer[number, :, :ARM] = outcomes
+        if records["status"].all():
+            start = pending.pop(number).start
+            self.buffer[start : start + len(records)] = records
         else:
-            np.copyto(self.buffer[number, :, :ARM], outcomes, where=where[:, None])
-        if where is None or not (left := waiting & ~where).any():
-            del pending[number]
-        else:
-            keep = torch.from_numpy(left).to(rows.table.device).unsqueeze(1)
-            pending[number] = Pending(rows.keeping(keep), left)
-        return self._replace(pending=pending)
+            pending[number] = pending[number]._replace(records=records)
+        return Ledger(self.buffer, self.used, self.size, pending, self.messages)
 
-    def _extended(self, points: np.ndarray, arm: np.ndarray | None) -> np.ndarray:
-        buffer, size = self.buffer, self.size + points.shape[1]
-        if size > len(buffer):
-            buffer = np.empty((size + size // 2, *buffer.shape[1:]))
-            buffer[: self.size] = self.buffer[: self.size]
-        rows = buffer[self.size : size]
-        rows[..., :POINT] = _OPENED
-        rows[..., POINT:] = points.swapaxes(0, 1)
-        if arm is not None:
-            rows[..., ARM] = arm.T
-        return buffer
+    def corrected(self, number: int, records: Records) -> "Ledger":
+        if number in self.pending:
+            return self.settled(number, records)
+        buffer = self.buffer.copy()
+        buffer[self._place(number)] = records
+        return self._replace(buffer=buffer)
 
-    def stamp(self, number: int) -> int:
-        return zlib.crc32(self.buffer[number, :, POINT:].tobytes())
+    def noted(self, number: int, message: object) -> "Ledger":
+        if message is None:
+            return self
+        # An error about a file's name may hold surrogates, which no table can.
+        text = str(message).encode(errors="replace").decode()
+        return self._replace(messages=self.messages | {number: text})
+
+    def keeping(self, problems: Numbers) -> "Ledger":
+        """Without the others' records. A trial that is still pending keeps its shape."""
+        records = self.records.copy()
+        others = ~np.isin(records["problem"], problems)
+        records["status"][others] = Status.CANCELLED
+        waiting = records["trial"][records["status"] == Status.PENDING.value]
+        records = records[~others | np.isin(records["trial"], waiting)]
+        left = set(np.intersect1d(records["trial"], list(self.messages)).tolist())
+        return Ledger.of(records, self.size, {n: self.messages[n] for n in sorted(left)})
 
     def number_of(self, trial: Any) -> int:
-        """The place of a trial, or of its id, which may come out of an array or a tensor."""
+        """The id of a trial. It may come out of an array, or as 14.0 out of a table."""
         given = as_scalar(trial.id if isinstance(trial, Trial) else trial)
+        if isinstance(given, float) and given.is_integer():
+            given = int(given)
         if isinstance(given, bool) or not isinstance(given, int):
-            raise ValueError(f"there is no trial {given!r:.80}: give one trial, or its id")
-        if not 0 <= (number := int(given)) < self.size:
-            raise ValueError(f"there is no trial {number}: ids so far are under {self.size}")
-        if isinstance(trial, Trial) and trial.stamp != self.stamp(number):
+            raise ValueError(f"there is no trial {given!r:.80}: give a trial, or its id")
+        if not 0 <= given < self.size:
+            raise ValueError(f"there is no trial {given}: ids so far are under {self.size}")
+        if not len(records := self.trial(given)):
+            raise ValueError(f"trial {given} is of problems that this bandit no longer has")
+        if isinstance(trial, Trial) and trial.stamp != records["stamp"][0]:
             raise ValueError(
-                f"this bandit's trial {number} has another action, so the one given is from "
+                f"this bandit's trial {given} has another action, so the one given is from "
                 "another bandit; add its reward with observe"
             )
-        return number
+        return given
 
-    def require_pending(self, number: int, where: np.ndarray | None, batched: bool) -> None:
-        trial = self.pending.get(number)
-        settled = np.ones(self.buffer.shape[1], dtype=bool) if trial is None else ~trial.waiting
-        for problem in (settled if where is None else settled & where).nonzero()[0][:1]:
-            place = f" in problem {problem}" if batched else ""
-            status = Status(int(self.buffer[number, problem, STATUS])).name.lower()
-            raise ValueError(f"trial {number} is not pending{place}: it is already {status}")
-        if trial is None:
-            raise ValueError(f"trial {number} is no longer pending in any problem")
+    def _place(self, number: int) -> slice:
+        ids = self.buffer["trial"][: self.used]
+        return slice(bisect_left(ids, number), bisect_left(ids, number + 1))
 
-    def to_frame(self, space: Domain, batched: bool) -> "pd.DataFrame":
-        import pandas as pd
+    def _appended(self, records: Records) -> Records:
+        buffer, used = self.buffer, self.used + len(records)
+        if used > len(buffer):
+            buffer = np.empty(used + used // 2, buffer.dtype)
+            buffer[: self.used] = self.buffer[: self.used]
+        buffer[self.used : used] = records
+        return buffer
 
-        trials, (_, problems, width) = self.size, self.buffer.shape
-        table = self.table.swapaxes(0, 1).reshape(-1, width)
-        own: dict[str, Any] = {"problem": np.arange(problems).repeat(trials)} if batched else {}
-        own["trial"] = np.tile(np.arange(trials), problems)
-        if isinstance(space, Arms):
-            own["arm"] = table[:, ARM].astype(np.int64)
-        action = space.columns(table[:, POINT : POINT + space.dimension], own.get("arm"))
-        outcome = {
-            f"context{place}": column
-            for place, column in enumerate(table[:, POINT + space.dimension :].T)
-        }
-        outcome["reward"] = table[:, REWARD]
-        for name, column in (("noise", NOISE), ("count", COUNT)):
-            if not np.isnan(table[:, column]).all():
-                outcome[name] = table[:, column]
-        names = np.array([state.name.lower() for state in Status])
-        outcome["state"] = names[table[:, STATUS].astype(np.int64)]
-        if self.messages:
-            messages = np.full(trials, None)
-            messages[list(self.messages)] = list(self.messages.values())
-            outcome["message"] = np.tile(messages, problems)
-        # A parameter may have the name of one of our own columns.
-        clashes = own.keys() | outcome.keys()
-        action = {f"{key}_value" if key in clashes else key: value for key, value in action.items()}
-        return pd.DataFrame(own | action | outcome)
+
+def ranks(keys: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+    """For each key, how many equal ones come before it."""
+    order = keys.argsort(kind="stable")
+    rank = np.empty_like(order)
+    rank[order] = np.arange(len(keys)) - keys[order].searchsorted(keys[order])
+    return rank
+
+
+def table_of(records: Records, problems: Numbers) -> Records:
+    """`[B, n]`: the records of these problems, which are in order, padded with cancelled ones."""
+    row = problems.searchsorted(records["problem"])
+    column = ranks(row)
+    table = np.tile(records[:1], (len(problems), column.max(initial=-1) + 1))
+    table["status"] = Status.CANCELLED
+    table[row, column] = records
+    return table

@@ -1,144 +1,202 @@
-"""Brings a new engine to where an old one was: exactly from its state, or else from the ledger."""
+"""A fleet as the content of a file, from which it goes on with the same actions."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from torchbandit.data import Data, is_reward
-from torchbandit.descriptions import Arrays
-from torchbandit.engine import Engine, State
-from torchbandit.live.ledger import (
-    ARM,
-    COUNT,
-    NOISE,
-    POINT,
-    REWARD,
-    STATUS,
-    Ledger,
-    Pending,
-    Status,
-)
-from torchbandit.policies import memory
+from torchbandit.descriptions import Arrays, NotStoredError, build, build_space, describe, is_space
+from torchbandit.live import readings
+from torchbandit.live.cohort import Cohort, Forms
+from torchbandit.live.contexts import Contexts
+from torchbandit.live.fleet import LEAST_FITTED_AHEAD, Fleet
+from torchbandit.live.ledger import READINGS, Ledger, Records, Status, opened, stamp_of
+from torchbandit.live.progress import Progress, rewarded, rows_of
+from torchbandit.live.saving import Snapshot
+from torchbandit.live.settings import Settings
 from torchbandit.spaces.arms import Arms
-from torchbandit.spaces.base import Actions
+from torchbandit.spaces.base import Domain
+from torchbandit.streams import Batch
 
-PROBED_TRIALS = 8
-
-
-class Progress(NamedTuple):
-    """All that changes as a bandit runs. A call ends by replacing it, or changes nothing."""
-
-    engine: Engine
-    state: State
-    ledger: Ledger
-
-    @staticmethod
-    def initial(engine: Engine) -> "Progress":
-        width = POINT + engine.space.dimension + engine.contexts
-        return Progress(engine, engine.initial(), Ledger.empty(engine.stream.problems, width))
+SETTINGS = ("seed", "minimize", "repeats")
+PROBED_RECORDS = 8
 
 
-def capture(progress: Progress) -> Arrays:
-    engine, state, ledger = progress
-    named: dict[str, Tensor | np.ndarray] = {"probe": _probe(engine, ledger.table)}
-    if ledger.pending:
-        named |= Data.joined(ledger.pending_rows).to_arrays("pending")
-    return engine.to_arrays(state) | {
-        name: value.numpy(force=True) if isinstance(value, Tensor) else value
-        for name, value in named.items()
+def snapshot_of(fleet: Fleet) -> Snapshot:
+    settings, ledger = fleet.settings, fleet.ledger
+    space, arrays = settings.space_description
+    described = {
+        "space": space,
+        "policy": describe(settings.policy),
+        "policy_class": type(settings.policy).__qualname__,
+        "model": describe(settings.model),
+        "design": describe(settings.design),
+        "outcomes": describe(settings.outcomes and settings.outcomes.goals),
+        "contexts": settings.contexts.described(),
+        "problems": len(fleet.numbers) if settings.batched else None,
+        "dropped": np.flatnonzero(fleet.home < 0).tolist(),
+        "batch": [settings.batch.problems[0], settings.batch.total],
+        "trials": ledger.size,
+        "messages": {str(trial): text for trial, text in ledger.messages.items()},
+    } | {name: getattr(settings, name) for name in SETTINGS}
+    records = ledger.records
+    engine = _packed(fleet) | {"probe": _probe(fleet, records)}
+    return Snapshot(described, arrays, _to_arrays(fleet, records), engine)
+
+
+def arguments(snapshot: Snapshot, contexts: Domain | None) -> dict[str, Any]:
+    """Those of a `Bandit` besides its parts. The user may have supplied `contexts` again."""
+    described = snapshot.settings
+    first, total = described.get("batch", (0, described["problems"] or 1))
+    size = 1 if described["problems"] is None else total
+    saved = described.get("contexts", {}).get("space")
+    if contexts is not None and (saved is None or not is_space(contexts, saved, {})):
+        raise ValueError(f"the saved bandit has other contexts than {contexts}: {saved!s:.2000}")
+    try:
+        contexts = build_space(saved, {}) if saved and contexts is None else contexts
+    except NotStoredError as error:
+        raise ValueError(
+            f"the saved bandit's contexts need {error!s:.200}, and a file holds no code: "
+            "supply them again with Bandit.load(path, contexts=...)"
+        ) from None
+    return {name: described[name] for name in SETTINGS} | {
+        "problems": described["problems"] and size,
+        "outcomes": build(described.get("outcomes")),
+        "contexts": contexts,
+        "_batch": Batch(range(first, first + size), total),
     }
 
 
-def restore(engine: Engine, ledger: Ledger, arrays: Arrays) -> Progress:
-    """`ledger` lacks its pending trials, and `arrays` are those of `capture` that still hold."""
-    table, probe = ledger.table, _probe(engine, ledger.table)
-    waiting = table[..., STATUS] == Status.PENDING
-    numbers = np.flatnonzero(waiting.any(1)).tolist()
-    stored = arrays.get("probe", np.empty(0))
+def restored(fresh: Fleet, snapshot: Snapshot) -> Fleet:
+    """`fresh` has the parts to go on with, which need not be those that were saved."""
+    described, settings = snapshot.settings, fresh.settings
+    if settings.contexts.declared is None:
+        width = snapshot.trials["context"].shape[-1]
+        if (contexts := Contexts.built(described.get("contexts", {}), width)) != settings.contexts:
+            settings = replace(settings, contexts=contexts).checked()[0]
+    records = _from_arrays(settings, snapshot.trials)
+    told = np.isin(records["status"], (Status.DONE, Status.FAILED))
+    for place, model in enumerate(settings.models):
+        if not model.likelihood_part.is_additive:
+            counts = np.nan_to_num(records["count"][told, place], nan=1.0)
+            model.check(records["reward"][told, place], counts)
+    messages = {int(trial): text for trial, text in described["messages"].items()}
+    ledger = Ledger.of(records, described.get("trials", len(snapshot.trials["x"])), messages)
+    dropped = described.get("dropped", [])
+    issued = (described["problems"] or 1) + len(dropped)
+    cohorts = _unpacked(snapshot.engine, np.setdiff1d(np.arange(issued), dropped))
+    fleet = Fleet.of(settings, ledger, cohorts, issued)
+
+    probe, stored = _probe(fleet, records), snapshot.engine.get("probe", np.empty(0))
     same = stored.shape == probe.shape and np.allclose(probe, stored, 1e-9, 1e-12, equal_nan=True)
-    if same and (state := engine.from_arrays(arrays)) is not None:
-        pending = Data.from_arrays(arrays, "pending", engine.device)
-        rows = [] if pending is None else pending.each()
-    else:
-        # The model fits itself to every told trial at once.
-        state, trials = engine.initial(), _trials(engine, table)
-        if ledger.size:
-            state = engine.observe(
-                state, trials.keeping(_has(engine, table, Status.DONE, Status.FAILED))
-            )
-        asked = int(arrays.get("asked", ledger.size))
-        state = replace(state, asked=asked, memory=memory.from_arrays(arrays, engine.device))
-        trials = _trials(engine, table, rewarded=False).keeping(_has(engine, table, Status.PENDING))
-        rows = [trials[number : number + 1] for number in numbers]
-    held = {n: Pending(own, waiting[n]) for n, own in zip(numbers, rows, strict=True)}
-    return with_history(Progress(engine, state, ledger._replace(pending=held)))
+    same &= describe(settings.model) == described["model"]
+    remembers = type(settings.policy).__qualname__ == described.get("policy_class")
+    if not same:
+        fleet = fleet.rebuilt(settings, ledger, remembers)
+    elif not remembers:
+        fleet = taken_over(fleet, settings)
+    for cohort in fleet.cohorts.values():
+        if len(fleet.cohorts) == 1 or cohort.size >= LEAST_FITTED_AHEAD:
+            fleet.progress(cohort)
+            fleet.fit_ahead(cohort)
+    return fleet
 
 
-def with_history(progress: Progress) -> Progress:
-    """A policy that takes over may read observations that the last one had no need of."""
-    engine, state, ledger = progress
-    if state.data is not None or not engine.policy.needs_history:
-        return progress
-    trials = _trials(engine, ledger.table)
-    data = trials.keeping(is_reward(trials.reward) & _has(engine, ledger.table, Status.DONE))
-    return progress._replace(state=replace(state, data=data))
+def taken_over(fleet: Fleet, settings: Settings, memory: bool = False) -> Fleet:
+    """With another policy, or another rule on repeats, and the models as they are."""
+
+    def kept(arrays: Arrays) -> Arrays:
+        return {n: own for n, own in arrays.items() if memory or not n.startswith("memory.")}
+
+    cohorts = {key: own.stored(kept(own.arrays)) for key, own in fleet.cohorts.items()}
+    return fleet._replace(settings=settings, cohorts=cohorts)
 
 
-def replayed(engine: Engine, trials: Ledger, arrivals: Sequence[int]) -> Progress:
-    """Round by round, so that the fits and the policy's memory come out as they did.
-
-    A trial's reward is told once `arrivals[trial]` trials have begun.
-    """
-    state, rows = engine.initial(), _trials(engine, trials.table).each()
-    order = sorted(range(trials.size), key=lambda trial: arrivals[trial], reverse=True)
-    pending: dict[int, Data] = {}
-    for number, row in enumerate(rows):
-        if engine.policy.needs_history:
-            context = None if row.context is None else row.context[:, 0]
-            state, _ = engine.ask(state, list(pending.values()), context)
-        else:
-            fits = engine.policy.uses_model and not engine.in_design(state)
-            state = replace(
-                state.absorbed() if fits else state, asked=number + 1, rounds=number + 1
-            )
-        pending[number] = row.rewarded(row.weight * 0)
-        while order and (arrivals[order[-1]] <= number + 1 or number + 1 == trials.size):
-            del pending[order[-1]]
-            state = engine.tell(state, rows[order.pop()])
-    return Progress(engine, state, trials)
+def replayed(fresh: Fleet, trials: Arrays, arrivals: Sequence[int]) -> Fleet:
+    """A lone problem after these trials of a study."""
+    settings, size = fresh.settings, len(trials["x"])
+    contexts = trials.get("context", trials["x"][:, :0])
+    if contexts.shape[1] != settings.contexts.width:
+        settings = replace(settings, contexts=Contexts(contexts.shape[1])).checked()[0]
+    records = opened(settings.record_type, size)
+    records["trial"], records["x"], records["context"] = np.arange(size), trials["x"], contexts
+    records["reward"] = trials["reward"].reshape(records["reward"].shape)
+    if isinstance(settings.space, Arms):
+        records["arm"] = trials["arm"]
+    readings.finish(settings, records)
+    progress = Progress.replayed(settings, settings.engine(fresh.numbers), records[None], arrivals)
+    cohort = Cohort(fresh.numbers, None, Forms(progress))
+    return Fleet.of(settings, Ledger.of(records, size, {}), [cohort], 1)
 
 
-def _probe(engine: Engine, table: np.ndarray) -> np.ndarray:
+def _probe(fleet: Fleet, records: Records) -> np.ndarray:
     """The first trials as the model sees them, which shows a release that encodes differently."""
-    return _trials(engine, table[:PROBED_TRIALS]).table.numpy(force=True)
+    if not len(records):
+        return np.empty(0)
+    awake = next((own.forms.progress for own in fleet.cohorts.values() if own.forms.progress), None)
+    engine = fleet.settings.engine(fleet.numbers[:1]) if awake is None else awake.engine
+    table = records[None, :PROBED_RECORDS]
+    rows = rows_of(fleet.settings, engine, engine.initial(), table)
+    return rewarded(engine, rows, table).table.numpy(force=True)
 
 
-def _has(engine: Engine, table: np.ndarray, *statuses: Status) -> Tensor:
-    return torch.tensor(np.isin(table[..., STATUS], statuses).T, device=engine.device)
-
-
-def _trials(engine: Engine, table: np.ndarray, rewarded: bool = True) -> Data:
-    """A row for every trial, whatever its status."""
-    own = torch.tensor(table.swapaxes(0, 1), device=engine.device)
-    space, end = engine.space, POINT + engine.space.dimension
-    if not len(table):
-        return engine.start.posterior.rows[:0]
-    if isinstance(space, Arms):
-        arm = own[..., ARM].long()
-        actions = Actions(space.grid[arm.cpu()].to(arm.device), arm)
-    else:
-        actions = space.identify(own[..., POINT:end])[1]
-    contexts = own[..., end:] if engine.contexts else None
-    rows = engine.rows(engine.initial(), actions, contexts, unasked=True)
-    if not rewarded:
-        return rows
-    noise, count = (
-        None if own[..., column].isnan().all() else own[..., column] for column in (NOISE, COUNT)
+def _to_arrays(fleet: Fleet, records: Records) -> Arrays:
+    """`[trials, B]` while each trial is for all problems in order, and otherwise `[records, 1]`."""
+    size, problems = fleet.ledger.size, len(fleet.home)
+    regular = len(records) == size * problems and bool(
+        (records["problem"].reshape(size, problems) == np.arange(problems)).all()
     )
-    return engine.rewarded(
-        rows, own[..., REWARD], noise, None if count is None else count.nan_to_num(1.0)
-    )
+    table = records.reshape((size, problems) if regular else (-1, 1))
+    arrays = {name: table[name].copy() for name in ("x", "context")}
+    arrays["state"] = table["status"].astype(np.float64)
+    arrays["arm"] = np.where(table["arm"] < 0, np.nan, table["arm"])
+    arrays["stamp"] = table["stamp"].astype(np.uint32)
+    for name in READINGS:
+        arrays[name] = (table[name] if fleet.settings.outcomes else table[name][..., 0]).copy()
+    return arrays | ({} if regular else {n: table[n].copy() for n in ("trial", "problem")})
+
+
+def _from_arrays(settings: Settings, arrays: Arrays) -> Records:
+    shape = arrays["state"].shape
+    table = opened(settings.record_type, arrays["state"].size).reshape(shape)
+    table["trial"], table["problem"] = np.indices(shape)
+    table["status"], table["arm"] = arrays["state"], np.nan_to_num(arrays["arm"], nan=-1)
+    for name in arrays.keys() & {"trial", "problem", "stamp", "x", "context", *READINGS}:
+        table[name] = arrays[name].reshape(table[name].shape)
+    if "stamp" not in arrays:
+        table["stamp"] = np.array([stamp_of(trial) for trial in table]).reshape(-1, 1)
+    return table.reshape(-1)
+
+
+def _packed(fleet: Fleet) -> Arrays:
+    """One cohort's arrays as they are. Those of several are laid end to end, with their shapes."""
+    cohorts = sorted(fleet.cohorts.values(), key=lambda cohort: cohort.members[0])
+    if len(cohorts) == 1 and cohorts[0].live is None:
+        return cohorts[0].arrays
+    parts: dict[str, list[tuple[int, np.ndarray]]] = defaultdict(list)
+    for place, (numbers, live, _) in enumerate(cohorts):
+        members = {"numbers": numbers} | ({} if live is None else {"live": live})
+        for name, own in (cohorts[place].arrays | members).items():
+            parts[f"{own.dtype.name}.{own.ndim}.{name}"].append((place, own))
+    packed = {}
+    for name, found in parts.items():
+        packed[f"values.{name}"] = np.concatenate([own.ravel() for _, own in found])
+        packed[f"shapes.{name}"] = np.array([(place, *own.shape) for place, own in found], np.int32)
+    return packed
+
+
+def _unpacked(arrays: Arrays, numbers: np.ndarray) -> list[Cohort]:
+    cohorts: dict[int, dict[str, Any]] = defaultdict(dict)
+    for key in (key.removeprefix("shapes.") for key in arrays if key.startswith("shapes.")):
+        shapes, values = arrays[f"shapes.{key}"], arrays[f"values.{key}"]
+        ends = shapes[:, 1:].prod(1, dtype=np.int64).cumsum().tolist()
+        for (place, *shape), start, end in zip(shapes.tolist(), [0, *ends], ends, strict=False):
+            cohorts[place][key.split(".", 2)[2]] = values[start:end].reshape(shape)
+    if cohorts:
+        return [
+            Cohort(own.pop("numbers"), own.pop("live", None), Forms(arrays=own))
+            for own in cohorts.values()
+        ]
+    return [Cohort(numbers, None, Forms(arrays={n: a for n, a in arrays.items() if n != "probe"}))]

@@ -1,5 +1,6 @@
 """Gives users' values a leading axis of problems. Nothing ambiguous is broadcast."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchbandit.spaces.base import Actions, Domain
-from torchbandit.tensors import as_double
+from torchbandit.tensors import as_double, as_scalar
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,26 @@ class Shapes:
             return context.reshape(1, n or 1, -1).expand(self.size, -1, -1)
         raise ValueError(f"context must have shape {[*lead, 'c']}, but has {shape}")
 
+    def cells(self, values: Any, name: str, n: int | None = None) -> np.ndarray:
+        """Python objects, as `[#B, #n]`: one for all, or one for each problem or observation."""
+        listed = values.tolist() if hasattr(values, "tolist") else values
+        cells = np.empty((), dtype=object)
+        if isinstance(listed, list):
+            cells = np.array(listed, dtype=object)
+            if any(isinstance(cell, Tensor | np.generic) for cell in cells.flat):
+                cells = np.frompyfunc(as_scalar, 1, 1)(cells)
+        else:
+            cells[()] = listed
+        each = () if n is None else (n,)
+        if cells.shape == (*self.batch, *each):
+            return cells.reshape(self.size, 1 if n is None else n)
+        if cells.shape in ((), each):
+            return cells.reshape(1, -1)
+        raise ValueError(
+            f"{name} must be one value or have shape {[*self.batch, *each]}, but has "
+            f"{list(cells.shape)}"
+        )
+
     def _points(self, x: Tensor) -> Float[Tensor, "B m d"]:
         """Points for each problem, or the same ones for all."""
         if x.dim() != 2 and (x.dim() != 3 or len(x) != self.size):
@@ -106,3 +127,28 @@ class Shapes:
                 expected += f" or [{self.problems}, points, {x.shape[-1]}]"
             raise ValueError(f"x must have shape {expected}, but has {list(x.shape)}")
         return x.to(self.device).expand(self.size, -1, -1)
+
+
+def cells_by_name(values: Any, names: Collection[str] | None) -> dict[Any, Any] | None:
+    """The columns of a dict, a table, one of its rows, or lists of dicts. Otherwise None.
+
+    Of a table only the `names` are taken, where there are any. A missing cell is None.
+    """
+    if isinstance(values, Mapping):
+        return dict(values)
+    if hasattr(values, "to_numpy"):
+        labels = [key for key in values.keys() if names is None or key in names]  # noqa: SIM118
+        if values.ndim == 1 and not labels:
+            return None
+        table = values[labels or list(values)].astype(object)
+        return dict(table.where(table.notna(), None).items())
+    if not isinstance(values, list | tuple):
+        return None
+    rows = [cells_by_name(row, names) for row in values]
+    labels = list({label: None for row in rows for label in row or ()})
+    if not any(row is not None for row in rows):
+        return None
+    for row, given in zip(rows, values, strict=True):
+        if row is None and not (isinstance(given, float) and given != given):
+            raise ValueError(f"give every entry by name, as the others are, not as {given!r:.80}")
+    return {label: [(row or {}).get(label) for row in rows] for label in labels}

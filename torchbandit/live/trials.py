@@ -13,7 +13,7 @@ from torchbandit.data import is_reward
 from torchbandit.executors import as_executor, count_workers
 from torchbandit.files import FilePath
 from torchbandit.live.bandit import Bandit
-from torchbandit.live.ledger import REWARD, STATUS, Status
+from torchbandit.live.ledger import Status
 from torchbandit.live.trial import Trial
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.mixed import Space
@@ -71,17 +71,17 @@ class Trials:
 
     @property
     def table(self) -> np.ndarray:
-        return self.bandit._ledger.table[:, 0]
+        return self.bandit._ledger.records
 
     @property
     def told(self) -> int:
-        counts = np.bincount(self.table[:, STATUS].astype(np.intp), minlength=len(Status)).tolist()
+        counts = np.bincount(self.table["status"], minlength=len(Status)).tolist()
         return counts[Status.DONE] + counts[Status.FAILED]
 
     @property
     def leader(self) -> int | None:
-        done = np.flatnonzero(self.table[:, STATUS] == Status.DONE.value)
-        values = self.table[done, REWARD] * (1 if self.bandit.minimize else -1)
+        done = np.flatnonzero(self.table["status"] == Status.DONE.value)
+        values = self.table["reward"][done, 0] * (1 if self.bandit.minimize else -1)
         return int(done[values.argmin()]) if len(done) else None
 
     def play(
@@ -165,7 +165,7 @@ class Trials:
         """These failures say nothing of their actions, so a mended script must not inherit any."""
         assert self.streak is not None
         streak, self.streak = self.streak, None
-        cause = error or f"the objective returned {self.table[streak[-1], REWARD]}"
+        cause = error or f"the objective returned {self.table['reward'][streak[-1], 0]}"
         self.bandit._withdraw(streak)
         failure = RuntimeError(
             f"all {len(streak)} trials so far have failed, the last with: {cause}"
@@ -176,7 +176,7 @@ class Trials:
     def _show(self, bar: tqdm) -> None:
         if bar.disable:
             return
-        leader, failed = self.leader, np.count_nonzero(self.table[:, STATUS] == Status.FAILED.value)
-        notes = [] if leader is None else [f"best {self.table[leader, REWARD]:.6g}"]
+        leader, failed = self.leader, np.count_nonzero(self.table["status"] == Status.FAILED.value)
+        notes = [] if leader is None else [f"best {self.table['reward'][leader, 0]:.6g}"]
         bar.set_postfix_str(", ".join(notes + [f"{failed} failed"] * bool(failed)), refresh=False)
         bar.update(self.told - bar.n)

@@ -14,7 +14,6 @@ from torchbandit.files import FilePath
 from torchbandit.gp.model import GP
 from torchbandit.live.bandit import Bandit
 from torchbandit.live.checkpoint import resumed
-from torchbandit.live.ledger import REWARD
 from torchbandit.live.trial import Action, Best
 from torchbandit.live.trials import Trials, pool
 from torchbandit.policies.base import Policy
@@ -142,12 +141,12 @@ def _optimise(
                 bar.write(f"Interrupted, with {run.told} of {rounds} trials kept.", sys.stderr)
     if (leader := run.leader) is None:
         raise RuntimeError(f"all {run.told} trials in the checkpoint failed; raise rounds to go on")
-    best = bandit._trial(bandit._ledger, leader)
+    best = bandit._trial(leader)
     return Result(
         x=best.x,
         arm=best.arm,
         space=bandit.space,
-        value=float(run.table[leader, REWARD]),
+        value=float(run.table["reward"][leader, 0]),
         predicted=bandit.best(),
         interrupted=run.told < rounds,
         bandit=bandit,

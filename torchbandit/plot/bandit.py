@@ -1,4 +1,7 @@
-"""Figures of one bandit. In a batch, `problem` picks which one."""
+"""Figures of one bandit. In a batch, `problem` picks which one.
+
+With named outcomes, `outcome` picks which to draw: by default the objective, if there is only one.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from torchbandit.live.bandit import Bandit
-from torchbandit.live.ledger import REWARD, STATUS, Status
+from torchbandit.live.ledger import Status
 from torchbandit.live.tune import Result
 from torchbandit.plot import style
 from torchbandit.plot.sides import Side
@@ -23,6 +26,7 @@ MARKERS: dict[Status, dict[str, Any]] = {
     Status.FAILED: {"label": "failed", "marker": "X", "c": style.VERMILION, "edgecolors": "white"},
     Status.PENDING: {"label": "pending", "marker": "^", "c": style.ORANGE, "edgecolors": "white"},
 }
+INFEASIBLE: dict[str, Any] = {"label": "not feasible", "c": "white", "edgecolors": style.BLACK}
 # For each direction, the height and the marker of a reward that is too bad to draw.
 OFF_SCALE = {
     sign: (height, {"label": "off the scale", "marker": marker, "c": style.PURPLE})
@@ -30,11 +34,13 @@ OFF_SCALE = {
 }
 
 
-def posterior(bandit: Bandit | Result, problem: int = 0, *, context: Any = None) -> np.ndarray:
+def posterior(
+    bandit: Bandit | Result, problem: int = 0, *, context: Any = None, outcome: str | None = None
+) -> np.ndarray:
     """The posterior and the policy's score over one parameter or two; past two, `slices`."""
-    view = View(bandit, problem, context)
+    view = View(bandit, problem, context, outcome)
     if len(view.sides) > 2:
-        return slices(bandit, problem, context=context)
+        return slices(bandit, problem, context=context, outcome=outcome)
     return _curve(view) if len(view.sides) == 1 else _surfaces(view)
 
 
@@ -44,9 +50,10 @@ def slices(
     *,
     parameters: Sequence[str] | None = None,
     context: Any = None,
+    outcome: str | None = None,
 ) -> np.ndarray:
     """The posterior along each parameter, with the others held at the best predicted action."""
-    view = View(bandit, problem, context)
+    view = View(bandit, problem, context, outcome)
     parameters = [parameters] if isinstance(parameters, str) else parameters
     named = {side.name: side for side in view.sides}
     if unknown := [name for name in parameters or () if name not in named]:
@@ -61,6 +68,7 @@ def slices(
         places = side.places(LINE_POINTS)
         _band(axes, side, places, view.band(side.moved(best, places)))
         axes.axvline(side.place_of(best), color=style.GREEN, linestyle="--", label="best predicted")
+        _draw_limit(axes, view)
         _mark(axes, side)
         if axes.get_subplotspec().is_first_col():
             axes.set_ylabel(view.quantity)
@@ -71,20 +79,27 @@ def slices(
     return panels[: len(sides)]
 
 
-def progress(bandit: Bandit | Result, problem: int = 0, *, ax: Axes | None = None) -> Axes:
-    """Each trial's reward, and the best so far. Values far behind the rest sit on the edge."""
-    view = View(bandit, problem)
+def progress(
+    bandit: Bandit | Result, problem: int = 0, *, outcome: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """Each trial's reward, and the best feasible one so far. Those far behind sit on the edge."""
+    view = View(bandit, problem, outcome=outcome)
     axes = ax or _panels(1, 1, 6.4, 3.8)[0]
-    trials, sign = np.arange(len(view.table)), view.sign
-    done = view.table[:, STATUS] == Status.DONE
-    gains, edge = sign * view.table[done, REWARD], min(sign * end for end in view.scale())
+    trials, sign = view.records["trial"], view.sign
+    done = view.has(Status.DONE)
+    gains, edge = sign * view.rewards[done], min(sign * end for end in view.scale())
     shown, (worst_side, far) = gains >= edge, OFF_SCALE[sign]
-    axes.scatter(trials[done][shown], sign * gains[shown], s=28, **MARKERS[Status.DONE])
-    leading = np.maximum.accumulate(gains)
-    leading = np.where(leading >= edge, sign * leading, np.nan)
-    axes.step(trials[done], leading, where="post", color=style.BLUE, label="best so far")
+    feasible = view.feasible[done]
+    for own, marker in ((shown & feasible, MARKERS[Status.DONE]), (shown & ~feasible, INFEASIBLE)):
+        if own.any() or marker is not INFEASIBLE:
+            axes.scatter(trials[done][own], sign * gains[own], s=28, **marker)
+    leading = np.maximum.accumulate(np.where(feasible, gains, -np.inf))
+    leading = np.where((leading >= edge) & (leading > -np.inf), sign * leading, np.nan)
+    if view.limit is None:
+        axes.step(trials[done], leading, where="post", color=style.BLUE, label="best so far")
+    _draw_limit(axes, view)
     _rug(axes, trials[done][~shown], worst_side, far)
-    _rug(axes, trials[view.table[:, STATUS] == Status.FAILED], worst_side, MARKERS[Status.FAILED])
+    _rug(axes, trials[view.has(Status.FAILED)], worst_side, MARKERS[Status.FAILED])
     axes.set(xlabel="trial", ylabel=view.quantity)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     style.tidy(axes)
@@ -93,14 +108,19 @@ def progress(bandit: Bandit | Result, problem: int = 0, *, ax: Axes | None = Non
 
 
 def relevance(
-    bandit: Bandit | Result, problem: int = 0, *, context: Any = None, ax: Axes | None = None
+    bandit: Bandit | Result,
+    problem: int = 0,
+    *,
+    context: Any = None,
+    outcome: str | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """Each parameter's total Sobol index: its share in the variance of the posterior mean.
 
     That is E[(f(x) - f(x with the parameter drawn again))²] / (2 Var f), for uniform x, in the
     model's units. An interaction counts for all its parameters, so shares can add up to over 1.
     """
-    view = View(bandit, problem, context)
+    view = View(bandit, problem, context, outcome)
     units = Stream.seeded(0, range(1)).spread(RELEVANCE_POINTS, 2 * len(view.sides))[0].numpy()
     points = view.origin
     for side, unit in zip(view.sides, units.T, strict=False):
@@ -138,6 +158,7 @@ def _curve(view: View) -> np.ndarray:
     for state in (Status.FAILED, Status.PENDING):
         _rug(panels[0], side.place_of(view.trials(state)[0]), 0.03, MARKERS[state])
     panels[0].set_ylabel(view.quantity)
+    _draw_limit(panels[0], view)
     _limit(panels[0], view)
     if score is not None:
         panels[1].plot(places, score, "o" if side.labels else "-", color=style.GREEN)
@@ -187,6 +208,11 @@ def _band(axes: Axes, side: Side, places: np.ndarray, band: np.ndarray) -> None:
     axes.fill_between(
         places, low, high, color=style.BLUE, alpha=style.BAND_OPACITY, lw=0, label="95% interval"
     )
+
+
+def _draw_limit(axes: Axes, view: View) -> None:
+    if view.limit is not None:
+        axes.axhline(view.limit, color=style.VERMILION, linestyle=":", label="limit")
 
 
 def _limit(axes: Axes, view: View) -> None:

@@ -7,53 +7,76 @@ import torch
 
 from torchbandit.designs import DEFAULT_SIZE
 from torchbandit.live.bandit import Bandit
-from torchbandit.live.ledger import COUNT, POINT, REWARD, STATUS, Status
+from torchbandit.live.ledger import Status
 from torchbandit.live.tune import Result
 from torchbandit.plot.sides import sides_of
+from torchbandit.plot.style import literal
 from torchbandit.policies.thompson import Thompson
 
 
 class View:
-    """One problem of a bandit, in NumPy and the user's units."""
+    """One problem of a bandit and one of its outcomes, in NumPy and the user's units.
 
-    def __init__(self, bandit: Bandit | Result, problem: int, context: Any = None) -> None:
+    Of several outcomes it is by default the objective, if there is only one.
+    """
+
+    def __init__(
+        self, bandit: Bandit | Result, problem: int, context: Any = None, outcome: str | None = None
+    ) -> None:
         if not isinstance(bandit, Bandit | Result):
             raise TypeError(f"this figure is of a Bandit or a Result, not {bandit!r}")
-        self.bandit = bandit.bandit if isinstance(bandit, Result) else bandit
-        if not 0 <= problem < (count := self.bandit.problems or 1):
+        bandit = bandit.bandit if isinstance(bandit, Result) else bandit
+        if not 0 <= problem < (count := len(bandit._fleet.home)):
             raise ValueError(f"problem must be from 0 to {count - 1}, not {problem}")
-        self.problem, self.context = problem, context
-        self.table = self.bandit._ledger.table[:, problem].copy()
+        self.bandit = bandit if bandit.problems is None else bandit.problem(problem)
+        self.context, outcomes = context, bandit.outcomes
+        if outcome is None and outcomes is not None and len(outcomes.objectives) == 1:
+            outcome = outcomes.names[outcomes.objectives[0]]
+        place, self.outcome = bandit._fleet.settings.place_of(outcome), outcome
+        self.records = records = self.bandit._fleet.records.copy()
         # Predictions are for one visitor or one unit of exposure.
-        self.table[:, REWARD] /= np.where(self.table[:, COUNT] > 0, self.table[:, COUNT], 1)
-        self.quantity = "loss" if self.bandit.minimize else "reward"
-        self.sign = -1 if self.bandit.minimize else 1
-        self.sides, self.origin = sides_of(self.bandit.space)
+        counts = records["count"][:, place]
+        self.rewards = records["reward"][:, place] / np.where(counts > 0, counts, 1)
+        self.quantity = "loss" if bandit.minimize else "reward"
+        self.sign = -1 if bandit.minimize else 1
+        self.feasible, self.limit = np.ones(len(records), dtype=bool), None
+        if outcomes is not None:
+            self.quantity, self.sign = literal(outcomes.names[place]), outcomes.signs[place]
+            self.limit = getattr(outcomes.goals[outcomes.names[place]], "limit", None)
+            rates = records["reward"] / np.where(records["count"] > 0, records["count"], 1)
+            self.feasible = outcomes.feasible(torch.from_numpy(rates)).numpy()
+        self.sides, self.origin = sides_of(bandit.space)
+
+    def has(self, state: Status) -> np.ndarray:
+        """Which trials are in this state. One that did not measure the outcome is not done."""
+        measured = ~np.isnan(self.rewards) | (state != Status.DONE)
+        return (self.records["status"] == state) & measured
 
     def trials(self, state: Status) -> tuple[np.ndarray, np.ndarray]:
-        rows = self.table[self.table[:, STATUS] == state]
-        return rows[:, POINT : POINT + self.bandit.space.dimension], rows[:, REWARD]
+        return self.records["x"][self.has(state)], self.rewards[self.has(state)]
 
     def best(self) -> np.ndarray:
-        return self._own(self.bandit.best(context=self.context).x)
+        best = self.bandit.best(context=self.context)
+        return (best if self.outcome is None else best.likeliest).x.numpy(force=True)
 
+    @torch.no_grad()
     def predict(self, x: np.ndarray) -> list[np.ndarray]:
-        with torch.no_grad():
-            return [self._own(part) for part in self.bandit.predict(x, context=self.context)]
+        prediction = self._own(self.bandit.predict(x, context=self.context))
+        return [part.numpy(force=True) for part in prediction]
 
     @torch.no_grad()
     def band(self, x: np.ndarray) -> np.ndarray:
         """The median of the expected reward, and the ends of its 95% interval."""
-        prediction = self.bandit.predict(x, context=self.context)
+        prediction = self._own(self.bandit.predict(x, context=self.context))
         # Beside a cliff the mean can lie outside the interval.
         ends = prediction.interval(1e-9).low, *prediction.interval(0.95)
-        return np.stack([self._own(values) for values in ends])
+        return torch.stack(ends).numpy(force=True)
 
     @torch.no_grad()
     def modelled_mean(self, x: np.ndarray) -> np.ndarray:
-        fitted = self.bandit.posterior(self.context)
-        mean = fitted(self.bandit._queries(fitted, x)).mean
-        return mean[self.problem].numpy(force=True)
+        fitted = self._own(self.bandit.posterior(self.context))
+        (points,) = self.bandit._look(self.context).queries(x)
+        return fitted(points).mean[0].numpy(force=True)
 
     def scale(self) -> tuple[float, float]:
         """The range worth drawing, which a few diverged trials or a warp's tail must not set."""
@@ -72,9 +95,9 @@ class View:
             return None
         try:
             with torch.no_grad():
-                return self._own(self.bandit.score(x, context=self.context))
+                return self.bandit.score(x, context=self.context).numpy(force=True)
         except NotImplementedError:
             return None
 
-    def _own(self, values: torch.Tensor) -> np.ndarray:
-        return (values if self.bandit.problems is None else values[self.problem]).numpy(force=True)
+    def _own(self, values: Any) -> Any:
+        return values if self.outcome is None else values[self.outcome]

@@ -1,0 +1,188 @@
+"""Reads what a user says of trials, into their records: rewards, noise, counts and actions."""
+
+from collections.abc import Mapping
+from itertools import islice
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from torchbandit.data import is_reward
+from torchbandit.live.ledger import Records, Status
+from torchbandit.live.settings import Settings
+from torchbandit.live.shapes import Shapes, cells_by_name
+from torchbandit.spaces.arms import Arms
+from torchbandit.spaces.base import Domain
+from torchbandit.tensors import CPU, as_double
+
+
+def write_readings(
+    settings: Settings, shapes: Shapes, table: Records, n: int | None, **given: Any
+) -> None:
+    """Put the `reward`, `noise` and `count` that are given into records `[B, n]`.
+
+    Outcomes that are not named keep what they have.
+    """
+    shapes, shape = Shapes(shapes.problems, CPU), () if n is None else (n,)
+    for field, values in given.items():
+        if values is None:
+            continue
+        what = "rewards" if field == "reward" and n is not None else field
+        for place, own in _by_outcome(settings, values, what).items():
+            if settings.outcomes is not None and _is_blank(own):
+                table[field][..., place] = np.nan
+            elif field == "reward":
+                label = what if settings.outcomes is None else settings.outcome_names[place]
+                table[field][..., place] = _host(shapes.each(own, label, *shape))
+            elif field == "noise":
+                table[field][..., place] = _host(shapes.noise(own, *shape))
+            else:
+                table[field][..., place] = _host(shapes.count(own, *shape))
+
+
+def finish(settings: Settings, records: Records) -> None:
+    """Mark these records as done or failed, once each outcome's model has accepted them."""
+    rewards, noise, counts = records["reward"], records["noise"], records["count"]
+    for place, model in enumerate(settings.models):
+        counted = not np.isnan(count := counts[:, place]).all()
+        model.check(rewards[:, place], np.nan_to_num(count, nan=1.0) if counted else None)
+        if not model.likelihood_part.is_additive and not np.isnan(noise[:, place]).all():
+            raise ValueError(f"the likelihood {model.likelihood!r} takes count=, and no noise=")
+    if settings.outcomes is None:
+        records["status"] = Status.FAILED.value - is_reward(rewards[:, 0])
+    else:
+        failed = settings.outcomes.failed(torch.from_numpy(rewards.copy())).numpy()
+        records["status"] = Status.DONE.value + failed
+
+
+def write_actions(space: Domain, table: Records, points: Tensor, arm: Tensor | None) -> None:
+    table["x"] = _host(points)
+    if arm is not None and isinstance(space, Arms):
+        table["arm"] = _host(arm)
+
+
+def write_action(settings: Settings, shapes: Shapes, records: Records, x: Any, what: str) -> None:
+    """One point as `observe` takes it or, in a batch, one for each problem."""
+    points, actions = shapes.played(settings.space, x, one_each=True)
+    if points.shape[1] != 1:
+        raise ValueError(f"{what} takes one point, not {points.shape[1]}")
+    write_actions(settings.space, records[:, None], points, actions.arm)
+
+
+def reward_shape(settings: Settings, rewards: Any) -> tuple[int, ...]:
+    """That of the rewards or, by name, of the first outcome's that are given."""
+    columns = _by_outcome(settings, rewards, "rewards").values()
+    return max((tuple(as_double(own, "rewards").shape) for own in columns), key=len, default=())
+
+
+def each_trial(values: Any, count: int, what: str, shared: bool = False) -> list[Any]:
+    """One entry for each of `count` trials. If `shared`, a single value goes for all."""
+    if values is None:
+        return [None] * count
+    if isinstance(values, Mapping):
+        columns = {name: each_trial(own, count, name, shared) for name, own in values.items()}
+        return [{name: own[row] for name, own in columns.items()} for row in range(count)]
+    if not is_listed(values):
+        if shared or count == 1:
+            return [values] * count
+        raise ValueError(f"{what} must have an entry for each of the {count} trials")
+    if len(values) != count:
+        raise ValueError(f"{what} has {len(values)} entries for {count} trials")
+    if hasattr(values, "columns"):
+        return [values.iloc[[row]] for row in range(count)]
+    return (
+        values.to_numpy(object, na_value=np.nan).tolist() if hasattr(values, "iloc") else [*values]
+    )
+
+
+def trials_in(listed: Any) -> list[Any]:
+    """Trials or their ids, out of a list, an array or a column."""
+    if hasattr(listed, "columns"):
+        raise ValueError("give the trials as a list or one column, such as table.trial")
+    return listed.tolist() if hasattr(listed, "tolist") else list(listed)
+
+
+def is_listed(values: Any) -> bool:
+    return isinstance(values, list | tuple | range) or getattr(values, "ndim", 0) > 0
+
+
+def on_offer(space: Domain, shapes: Shapes, available: Any) -> Bool[Tensor, "B M"] | None:
+    """From a mask, numbers or names: shared, or in a batch one such list for each problem."""
+    if available is None:
+        return None
+    if not isinstance(space, Arms):
+        raise ValueError(f"available= needs a set of tb.Arms, not {space}")
+    if getattr(available, "shape", None) == (shapes.size, space.size):
+        mask = available if isinstance(available, Tensor) else np.asarray(available)
+        if mask.dtype in (torch.bool, np.dtype(bool)):
+            return _some(torch.as_tensor(mask, device=shapes.device), shapes)
+    listed = is_listed(available) and not hasattr(available, "columns")
+    nested = listed and any(is_listed(own) or isinstance(own, set) for own in islice(available, 1))
+    rows = list(available) if nested else [available]
+    if nested and len(rows) != shapes.size:
+        raise ValueError(
+            f"available must be one list of arms, or one for each of {shapes.size} problems, "
+            f"not {len(rows)}"
+        )
+    masks = np.stack([_offered(space, row) for row in rows])
+    return _some(torch.from_numpy(masks).to(shapes.device).expand(shapes.size, -1), shapes)
+
+
+def _offered(arms: Arms, available: Any) -> Bool[np.ndarray, " M"]:
+    mask = np.zeros(arms.size, dtype=bool)
+    if hasattr(available, "columns"):
+        mask[np.asarray(arms.identify(available)[1].arm)] = True
+        return mask
+    listed = available.tolist() if hasattr(available, "tolist") else available
+    given = np.array([listed] if isinstance(listed, str | Integral) else list(listed))
+    if given.dtype == bool:
+        if given.shape != mask.shape:
+            raise ValueError(f"a mask of arms has {arms.size} entries, not {list(given.shape)}")
+        return given
+    if given.dtype.kind == "U":
+        given = np.asarray(arms.identify(given.tolist())[1].arm)
+    elif given.dtype.kind not in "iuf" or given.ndim != 1:
+        raise ValueError(f"available must be arms' numbers, names or a mask, not {available!r:.80}")
+    elif len(given) == arms.size > len(set(given)) and set(given) <= {0, 1}:
+        raise ValueError(
+            f"available={given.tolist()!s:.80} could be a mask or arms' numbers; give a mask as "
+            "True and False"
+        )
+    if (wrong := (given < 0) | (given >= arms.size) | (given != given.round())).any():
+        raise ValueError(f"arms run from 0 to {arms.size - 1}, not {given[wrong][0]}")
+    mask[given.astype(np.intp)] = True
+    return mask
+
+
+def _some(mask: Bool[Tensor, "B M"], shapes: Shapes) -> Bool[Tensor, "B M"]:
+    for row in (~mask.any(1)).nonzero()[:1].flatten().tolist():
+        place = "" if shapes.problems is None else f" in row {row} of the batch"
+        raise ValueError(f"available has no arm{place}")
+    return mask
+
+
+def _by_outcome(settings: Settings, values: Any, what: str) -> dict[int, Any]:
+    """The values of each outcome that is named, by its place."""
+    if (outcomes := settings.outcomes) is None:
+        if isinstance(values, Mapping):
+            raise ValueError(
+                f"{what} must be numbers; for several by name, make the Bandit with outcomes="
+            )
+        return {0: values}
+    if (cells := cells_by_name(values, outcomes.names)) is not None:
+        ordered = outcomes.ordered(cells, what)
+        return {place: own for place, own in enumerate(ordered) if outcomes.names[place] in cells}
+    if len(outcomes) == 1 or as_double(values, what).isnan().all():
+        return dict.fromkeys(range(len(outcomes)), values)
+    raise ValueError(f"give {what} by name: a dict of the outcomes {outcomes.names}")
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, float) and value != value
+
+
+def _host(values: Tensor) -> Float[np.ndarray, "..."]:
+    return values.numpy(force=True)
