@@ -23,7 +23,7 @@ from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Actions, Domain
 from torchbandit.spaces.box import Box
 from torchbandit.streams import Batch, Stream
-from torchbandit.study.rollout import Outcome, Rollout
+from torchbandit.study.rollout import Rollout, Turn
 from torchbandit.tensors import own_mode
 
 PROBLEMS = 3
@@ -79,7 +79,7 @@ def check_env(env: Env, *, rounds: int = 64, device: str | torch.device = "cpu")
         expected = [len(problems), env.contexts] if env.contexts else None
         _require(found == expected, f"context(t) must have shape {expected}, but has {found}")
 
-        def figures(turn: Outcome) -> Tensor:
+        def figures(turn: Turn) -> Tensor:
             for name, values in (("mean", turn.mean), ("reward", turn.reward)):
                 shape = list(values.shape)
                 _require(shape == [len(problems)], f"a {name} must have shape [B], not {shape}")
@@ -114,7 +114,7 @@ def _played(
     """With `anew`, each round has a fresh copy of the policy, as after loading."""
     run = Rollout(env, policy, model, range(PROBLEMS), device, 0)
 
-    def action(turn: Outcome) -> Tensor:
+    def action(turn: Turn) -> Tensor:
         if anew:
             own = private_copy(policy, run.engine.batch, ())
             vars(run.engine.policy).clear()
@@ -179,7 +179,7 @@ def _ripple(x: Tensor) -> Tensor:
     return (5 * x).sin().sum(-1)
 
 
-def _stacked(run: Rollout, rounds: int, part: Callable[[Outcome], Tensor]) -> Tensor:
+def _stacked(run: Rollout, rounds: int, part: Callable[[Turn], Tensor]) -> Tensor:
     return torch.stack([part(turn) for turn in run.rounds(rounds)], 1)
 
 

@@ -1,7 +1,7 @@
 """What an environment is."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from numbers import Real
 from typing import Any, NamedTuple
@@ -10,8 +10,11 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from torchbandit.designs import Design
 from torchbandit.envs.counts import DRAWS
 from torchbandit.envs.functions import PROBES, Adapted, Batched, Pointwise
+from torchbandit.envs.landmarks import Landmarks, find_landmarks, stated_reference
+from torchbandit.outcomes.goals import Goal, Outcomes
 from torchbandit.spaces.base import Actions, Domain
 from torchbandit.spaces.mixed import Space
 from torchbandit.streams import Stream
@@ -20,6 +23,8 @@ from torchbandit.tensors import DOUBLE, as_double, as_scalar
 # The most combinations of a `Space` that are tried in search of its optimum.
 MOST_TRIED = 2**20
 TRIED_AT_ONCE = 2**14
+# Where not every action can be tried, this many give the `Landmarks` of outcomes.
+SURVEYED = 256
 
 # A number, a function of the action, or a distribution of torch or SciPy.
 Duration = Any
@@ -51,6 +56,13 @@ class Env:
             "poisson" if it is a count whose mean is `f`. By default it is `f` plus the `noise`.
         duration: How long a trial takes, which gives `run.times`: a number, a function of the
             action, or a distribution such as `torch.distributions.Exponential(1.0)`.
+        outcomes: Goals by name, such as `{"yield": tb.Maximize(), "heat": tb.AtMost(80)}`. `f` then
+            gives a dict, in which a missing outcome is left out or NaN, and `noise` and `pays` may
+            be dicts too. `optimum` is the best feasible value or, with several objectives, the
+            largest hypervolume from their `reference`s.
+
+    Raises:
+        TypeError, ValueError: For an argument that is not as described here.
     """
 
     # How many numbers of context each round shows.
@@ -60,28 +72,41 @@ class Env:
     # An optimum found by search may be too low, and regret with it.
     optimum_is_estimate = False
     vectorized = True
-    pays = "gaussian"
+    pays: Any = "gaussian"
     duration: Duration = 1.0
+    outcomes: Outcomes | None = None
+    # The first points of a study that names none, such as actions that are known to be safe.
+    design: Design | None = None
 
     def __init__(
         self,
-        f: Callable[[Tensor], Tensor],
+        f: Callable[[Tensor], Any],
         space: Domain,
-        noise: float = 0.0,
+        noise: float | Mapping[str, float] = 0.0,
         optimum: float | None = None,
         minimize: bool = False,
         *,
         vectorized: bool = True,
-        pays: str = "gaussian",
+        pays: str | Mapping[str, str] = "gaussian",
         duration: Duration = 1.0,
+        outcomes: Mapping[str, Goal] | Outcomes | None = None,
     ) -> None:
-        if pays not in ("gaussian", *DRAWS):
-            raise ValueError(f'pays must be "gaussian", "bernoulli" or "poisson", not {pays!r}')
-        if noise and pays in DRAWS:
-            raise ValueError(f"an environment that pays {pays!r} rewards takes no further noise")
-        self.pays = pays
-        if not 0 <= noise < math.inf:
-            raise ValueError(f"noise is a standard deviation, finite and not negative, not {noise}")
+        if outcomes is not None:
+            self.outcomes = Outcomes(outcomes)
+            minimize = _checked_direction(self.outcomes, minimize, optimum)
+        self.pays = dict(pays) if isinstance(pays, Mapping) else pays
+        self.noise: Any = dict(noise) if isinstance(noise, Mapping) else noise
+        for kind, own in self.payments():
+            if kind not in ("gaussian", *DRAWS):
+                raise ValueError(f'pays must be "gaussian", "bernoulli" or "poisson", not {kind!r}')
+            if own and kind in DRAWS:
+                raise ValueError(
+                    f"an environment that pays {kind!r} rewards takes no further noise"
+                )
+            if not 0 <= own < math.inf:
+                raise ValueError(
+                    f"noise is a standard deviation, finite and not negative, not {own}"
+                )
         if not isinstance(space, Domain):
             raise TypeError(f"space must be a tb.Box, tb.Arms or tb.Space, not {space!r}")
         if not callable(f):
@@ -101,7 +126,7 @@ class Env:
                 "distribution from scipy.stats"
             )
         self.vectorized, self.duration = bool(vectorized), duration
-        self.f, self.space, self.noise = self.batched(f), space, noise
+        self.f, self.space = self.batched(f, self.outcomes), space
         self.optimum, self.minimize = optimum, minimize
 
     def draw(self, stream: Stream) -> "Problems":
@@ -112,13 +137,31 @@ class Env:
         """How many float64 numbers a problem holds at its peak, besides a few for each arm."""
         return 0
 
-    def batched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def payments(self) -> list[tuple[str, float]]:
+        """What each outcome pays and its noise, or those of the one reward."""
+
+        def each(given: Any, name: str, default: Any) -> list[Any]:
+            if not isinstance(given, Mapping):
+                return [given] * (1 if self.outcomes is None else len(self.outcomes))
+            if self.outcomes is None:
+                raise TypeError(f"{name} can be a dict only where there are outcomes=")
+            return self.outcomes.ordered(given, name, default)
+
+        pays, noise = each(self.pays, "pays", "gaussian"), each(self.noise, "noise", 0.0)
+        return list(zip(pays, noise, strict=True))
+
+    def batched(
+        self, function: Callable[..., Any], outcomes: Outcomes | None = None
+    ) -> Callable[..., Any]:
         """One of the user's functions as a function of many points."""
-        return function if self.vectorized else Pointwise(function)
+        return function if self.vectorized else Pointwise(function, outcomes)
 
 
 class Problems:
-    """A batch drawn from an environment. Its randomness is keyed, so all policies face the same."""
+    """A batch drawn from an environment. Its randomness is keyed, so all policies face the same.
+
+    With k outcomes, means and rewards are `[B, k]`, in the order of the outcomes' names.
+    """
 
     def __init__(self, env: Env, stream: Stream) -> None:
         self.env, self.stream = env, stream
@@ -126,19 +169,46 @@ class Problems:
     def context(self, t: int) -> Float[Tensor, "B c"] | None:
         return None
 
-    def mean(self, play: Play) -> Float[Tensor, " B"]:
+    def mean(self, play: Play) -> Float[Tensor, "B *k"]:
         return self.evaluate(play.x)
 
     def optimum(self, t: int, context: Tensor | None) -> Float[Tensor, " B"] | float:
         """NaN where it is not known."""
         return self._found if self.env.optimum is None else self.env.optimum
 
-    def reward(self, play: Play, mean: Float[Tensor, " B"]) -> Float[Tensor, " B"]:
-        if self.env.pays in DRAWS:
-            return DRAWS[self.env.pays](mean, self.stream.child("noise", play.t).uniform())
-        if not self.env.noise:
-            return mean
-        return torch.add(mean, self.stream.child("noise", play.t).normal(), alpha=self.env.noise)
+    def reward(self, play: Play, mean: Float[Tensor, "B *k"]) -> Float[Tensor, "B *k"]:
+        if self.env.outcomes is None:
+            return self._paid(mean, self.env.pays, self.env.noise, play.t)
+        each = zip(mean.unbind(1), self.env.payments(), self.env.outcomes.names, strict=True)
+        return torch.stack([self._paid(own, *kind, play.t, name) for own, kind, name in each], 1)
+
+    def survey(self, points: Play) -> Float[Tensor, "#B m *k"]:
+        """Every problem's means at the same m points. Override it if that has a quicker way."""
+        if type(self).mean is Problems.mean:
+            return torch.cat([self.evaluate(part) for part in points.x.split(TRIED_AT_ONCE)])[None]
+        count, context, means = self.stream.problems, self.context(1), []
+        for place, x in enumerate(points.x):
+            arm = None if points.arm is None else points.arm[place].repeat(count)
+            means.append(self.mean(Play(x.repeat(count, 1), arm, 1, context)))
+        return torch.stack(means, 1)
+
+    @cached_property
+    def landmarks(self) -> Landmarks:
+        """What outcomes are measured against. No policy has a say in it, so runs are comparable."""
+        assert self.env.outcomes is not None
+        space, device = self.env.space, self.stream.device
+        tries_all = self.env.optimum is None or (space.size or 0) <= SURVEYED
+        points = self._every_action if tries_all else None
+        values = self.survey(points or spread_over(space, SURVEYED, device)).cpu()
+        return Landmarks(*(own.to(device) for own in find_landmarks(self.env.outcomes, values)))
+
+    @cached_property
+    def reference(self) -> Float[Tensor, "B p"]:
+        """The corner from which hypervolumes are measured, on the CPU."""
+        assert self.env.outcomes is not None
+        stated = stated_reference(self.env.outcomes)
+        corner = stated if stated.isfinite().all() else self.landmarks.reference.cpu()
+        return corner.expand(self.stream.problems, -1).clone()
 
     def duration(self, play: Play) -> Float[Tensor, " B"]:
         """How long each problem's trial takes."""
@@ -157,13 +227,20 @@ class Problems:
         fixed = isinstance(duration, Real) and type(self).duration is Problems.duration
         return float(duration) if fixed else None
 
-    def evaluate(self, x: Float[Tensor, "m d"]) -> Float[Tensor, " m"]:
+    def evaluate(self, x: Float[Tensor, "m d"]) -> Float[Tensor, "m *k"]:
         """`env.f` at `x`, in the form that it accepts, once it is known to keep points apart."""
         return self._f((x,), lambda: (self._probes(self.env.space),))
 
+    def _paid(self, mean: Tensor, pays: str, noise: float, *labels: int | str) -> Tensor:
+        if pays in DRAWS:
+            return DRAWS[pays](mean, self.stream.child("noise", *labels).uniform())
+        if not noise:
+            return mean
+        return torch.add(mean, self.stream.child("noise", *labels).normal(), alpha=noise)
+
     @cached_property
     def _f(self) -> Batched:
-        return Batched(self.env.f, "f")
+        return Batched(self.env.f, "f", outcomes=self.env.outcomes)
 
     @cached_property
     def _duration_of(self) -> Batched:
@@ -176,12 +253,23 @@ class Problems:
     def _probes(self, space: Domain) -> Float[Tensor, "PROBES d"]:
         return spread_over(space, PROBES, self.stream.device).x
 
+    @property
+    def _every_action(self) -> Play | None:
+        if (x := _every_action(self.env.space)) is None:
+            return None
+        device = self.stream.device
+        arm = None if self.env.space.grid is None else torch.arange(len(x), device=device)
+        return Play(x.to(device), arm, 1)
+
     @cached_property
-    def _found(self) -> float:
+    def _found(self) -> Any:
         """The best value among the actions that do not fail."""
-        if (actions := _every_action(self.env.space)) is None:
+        if (actions := self._every_action) is None:
             return math.nan
-        parts = actions.to(self.stream.device).split(TRIED_AT_ONCE)
+        if self.env.outcomes is not None:
+            found = self.landmarks.optimum
+            return found.item() if len(found) == 1 else found
+        parts = actions.x.split(TRIED_AT_ONCE)
         values = torch.cat([self.evaluate(part) for part in parts])
         values = values[values.isfinite()]
         if not len(values):
@@ -199,6 +287,20 @@ def spread_over(space: Domain, count: int, device: torch.device) -> Play:
         x = unit * space.encoding.upper
         x = space.snap(x) if isinstance(space, Space) else x
         return Play(space.decode(Actions(x)).to(device), None, 1)
+
+
+def _checked_direction(outcomes: Outcomes, minimize: bool, optimum: Any) -> bool:
+    """Whether low values are good. A hypervolume is better high."""
+    if minimize:
+        raise ValueError("with outcomes, say tb.Minimize() there, and not minimize=True")
+    if len(outcomes.objectives) == 1:
+        return outcomes.signs[outcomes.objectives[0]] < 0
+    if optimum is not None and stated_reference(outcomes).isnan().any():
+        raise ValueError(
+            "with several objectives, optimum is the largest hypervolume, so each objective needs "
+            "the reference that it is measured from, as in tb.Minimize(reference=10)"
+        )
+    return False
 
 
 def _quantiles(distribution: Any) -> Any:

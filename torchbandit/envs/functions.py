@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from torchbandit.outcomes.goals import Outcomes
 from torchbandit.tensors import as_double
 
 # What a user's function may want. Each is a copy, since it may work in place.
@@ -50,32 +51,57 @@ class Adapted:
 
 
 class Pointwise:
-    """A function of one point, as a function `[..., d] -> [...]`. It runs on the CPU."""
+    """A function of one point, as a function `[..., d] -> [...]`. It runs on the CPU.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    With `outcomes`, both give a dict.
+    """
 
-    def __call__(self, *inputs: Any) -> Float[Tensor, "..."]:
+    def __init__(self, function: Callable[..., Any], outcomes: Outcomes | None = None) -> None:
+        self.function, self._outcomes = function, outcomes
+
+    def __call__(self, *inputs: Any) -> Any:
         parts, call = [as_double(part, "x") for part in inputs], Adapted(self.function)
         rows = zip(*(part.cpu().reshape(-1, part.shape[-1]) for part in parts), strict=True)
-        values = [_one_number(call(*row)) for row in rows]
-        return as_double(values, "f(x)", parts[0].device).view(parts[0].shape[:-1])
+        shape, device, outcomes = parts[0].shape[:-1], parts[0].device, self._outcomes
+        if outcomes is None:
+            return as_double([_one_number(call(*row)) for row in rows], "f(x)", device).view(shape)
+        each = [list(map(_one_number, outcomes.ordered(call(*row), "f(x)"))) for row in rows]
+        values = as_double(each, "f(x)", device).view(*shape, len(outcomes))
+        return dict(zip(outcomes.names, values.unbind(-1), strict=True))
 
 
 def _one_number(value: Any) -> float:
+    _refuse_dict(value)
     if value is None or (values := as_double(value, "the value of a point")).numel() != 1:
         raise ValueError(f"with vectorized=False a point must give one number, not {value!r}")
     return values.item()
+
+
+def _refuse_dict(value: Any) -> None:
+    if isinstance(value, dict):
+        raise TypeError(
+            f"f gave a dict of {list(value)}, so the environment needs outcomes= with a goal for "
+            "each, such as tb.Maximize() or tb.AtMost(80)"
+        )
 
 
 class Batched:
     """A function `[m, d], ... -> [m]`, once `probes` have shown that it keeps rows apart."""
 
     def __init__(
-        self, function: Callable[..., Any], name: str, column: bool = True, constant: bool = False
+        self,
+        function: Callable[..., Any],
+        name: str,
+        column: bool = True,
+        constant: bool = False,
+        outcomes: Outcomes | None = None,
     ) -> None:
-        """It may give a `column` `[m, 1]`, or one `constant` for all points."""
-        self.name, self._column, self._constant = name, column, constant
+        """It may give a `column` `[m, 1]`, or one `constant` for all points.
+
+        With `outcomes` it gives a dict of those, which becomes `[m, k]`.
+        """
+        self.name, self._column, self._outcomes = name, column, outcomes
+        self._constant = constant or outcomes is not None
         self._checked = isinstance(function, Pointwise)
         self._call = function if self._checked else Adapted(function)
         self._precision = 1e-5
@@ -89,8 +115,17 @@ class Batched:
             self._checked = True
         return self._values(inputs)
 
-    def _values(self, inputs: Sequence[Tensor]) -> Float[Tensor, " m"]:
+    def _values(self, inputs: Sequence[Tensor]) -> Float[Tensor, "m *k"]:
         x, given = inputs[0], self._call(*inputs)
+        if self._outcomes is None:
+            return self._one_each(given, x, self.name)
+        each = zip(self._outcomes.ordered(given, "f(x)"), self._outcomes.names, strict=True)
+        return torch.stack([self._one_each(own, x, f"f, for {name!r},") for own, name in each], 1)
+
+    def _one_each(self, given: Any, x: Tensor, name: str) -> Float[Tensor, " m"]:
+        _refuse_dict(given)
+        if self._constant and isinstance(given, int | float):
+            return x.new_full((len(x),), given, dtype=torch.float64)
         if isinstance(given, Tensor) and given.is_floating_point():
             self._precision = max(self._precision, 8 * torch.finfo(given.dtype).eps)
         values = as_double(given, f"{self.name}(x)", x.device)
@@ -98,7 +133,7 @@ class Batched:
             return values.expand(len(x))
         if values.shape != (len(x),) and not (self._column and values.shape == (len(x), 1)):
             raise ValueError(
-                f"{self.name} must map points of shape {list(x.shape)} to values of shape "
+                f"{name} must map points of shape {list(x.shape)} to values of shape "
                 f"{[len(x)]}, but it gave {list(values.shape)}. {REMEDY}"
             )
         return values.reshape(len(x))
@@ -106,14 +141,13 @@ class Batched:
     def _check(self, probes: Sequence[Tensor]) -> None:
         """A random function's values differ too, so only a gap that never closes is a fault."""
         groups = [[part[:FIRST_GROUP] for part in probes], [part[FIRST_GROUP:] for part in probes]]
-        samples, overlap = [], np.zeros(PROBES, bool)
+        samples, overlap = [], np.zeros((PROBES, len(self._outcomes or "1")), bool)
         for _ in range(REPEATS):
             pair = torch.cat([self._values(inputs) for inputs in (probes, *groups)])
-            samples.append(pair.numpy(force=True).reshape(2, PROBES))
+            samples.append(pair.numpy(force=True).reshape(2, PROBES, -1))
             values = np.array(samples)
             valid = np.abs(values) < 1e150
-            finite = values[valid] if valid.any() else np.zeros(1)
-            rounding = 1e-3 * np.ptp(finite) + self._precision * np.abs(finite).max()
+            rounding = [self._rounding(own[np.abs(own) < 1e150]) for own in values.T]
             values = np.where(valid, values, 1e200)
             overlap |= values.min(0).max(0) - values.max(0).min(0) <= rounding
             if overlap.all():
@@ -122,3 +156,6 @@ class Batched:
             f"{self.name} gets many points at once, and its value at one changed with the "
             f"others, as by a sum or len(x) over all of them. {REMEDY}"
         )
+
+    def _rounding(self, values: np.ndarray) -> float:
+        return 1e-3 * np.ptp(values) + self._precision * np.abs(values).max() if values.size else 0

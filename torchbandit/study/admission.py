@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from torchbandit import __version__
+from torchbandit.descriptions import describe
 from torchbandit.study.checkpoint import TRACED, Checkpoint
 from torchbandit.study.gather import extended_edges
 from torchbandit.study.identity import differences, is_plain, old_difference
@@ -119,6 +120,7 @@ def _enter(store: Store, key: Key, job: Job, env_info: EnvInfo) -> None:
     name, policy = key
     facts = env_info._asdict()
     facts |= {"finite": facts.pop("features") is not None, "policies": {}}
+    facts["outcomes"] = describe(env_info.outcomes and env_info.outcomes.goals)
     environment = store.environments.setdefault(name, facts)
     timing = {option: getattr(job.settings, option) for option in TIMING}
     entry = environment["policies"].setdefault(policy, {"edges": [0], **timing})
@@ -233,6 +235,9 @@ def _from_results(store: Store, key: Key) -> Evidence | None:
         data = {name.removeprefix("recommended_"): own.unsqueeze(1) for name, own in last.items()}
         rounds = [settings.rounds + 1]
     trace = {name: own[:TRACED].transpose(0, 1) for name, own in data.items() if not is_final(name)}
+    if store.env_info(key[0]).outcomes is not None:
+        # These may depend on earlier rounds. The columns of each outcome say all.
+        trace = {name: own for name, own in trace.items() if name not in ("regret", "value")}
     if (features := store.env_info(key[0]).features) is not None and "arm" in trace:
         trace["x"] = features[trace["arm"]]
     arrays = {name: values.numpy() for name, values in trace.items()}

@@ -26,7 +26,7 @@ from torchbandit.study.records import Record, as_records
 from torchbandit.study.results import Study
 from torchbandit.study.run import EnvInfo, Run
 from torchbandit.study.settings import Settings
-from torchbandit.study.setups import Job, Key, Setup, make_jobs
+from torchbandit.study.setups import Job, Key, Models, Setup, make_jobs
 from torchbandit.study.shard import Shard
 from torchbandit.study.workers import inspect_pool, run_here, run_on
 from torchbandit.tensors import as_count, own_mode
@@ -40,7 +40,7 @@ def simulate(
     policy: Policy | Setup,
     problems: int | None = 64,
     rounds: int = 100,
-    model: GP | None = None,
+    model: Models | None = None,
     device: str | torch.device | None = None,
     seed: int = 0,
     **options: Any,
@@ -58,7 +58,7 @@ def compare(
     problems: int | None = 64,
     rounds: int = 100,
     *,
-    model: GP | Mapping[str, GP] | None = None,
+    model: Models | Mapping[str, Models] | None = None,
     design: Design | Mapping[str, Design] | None = None,
     device: str | torch.device | None = None,
     seed: int = 0,
@@ -83,9 +83,9 @@ def compare(
         problems: How many independent problems each policy plays on each environment. None
             is one, and its runs have no axis of problems.
         rounds: Evaluations in a problem, the initial design included.
-        model: By default `tb.GP()`. A dict gives one for each environment.
-        design: The first points, from `tb.designs`, or a dict as for `model`. By default the
-            model's, for `tb.Random` too.
+        model: By default `tb.GP()`. A dict gives one for each environment, or for outcomes.
+        design: The first points, from `tb.designs`, or one for each environment. By default the
+            environment's if it has one, and otherwise the model's, for `tb.Random` too.
         device: By default CUDA, where there is one and enough problems to fill it.
         repeats: Whether an action may be played twice.
         batch: How many actions are chosen before any of their rewards arrives.

@@ -14,14 +14,19 @@ _NAMES = {
     "simple": ("simple_regret", "best_value"),
     "recommended": ("recommended_regret", "recommended_value"),
 }
+# Kinds that only an environment with outcomes has, and that need no optimum.
+OF_OUTCOMES = ("violations", "hypervolume")
 TOTAL, FAILURES, WORST, BEST = range(4)
 
 Rounds = Float[Tensor, "... T"]
 
 
 def measure_name(kind: str, knows_optimum: bool) -> str:
+    if kind in OF_OUTCOMES:
+        return "cumulative_violations" if kind == "violations" else kind
     if kind not in _NAMES:
-        raise ValueError(f"the kind of regret must be one of {list(_NAMES)}, not {kind!r}")
+        kinds = [*_NAMES, *OF_OUTCOMES]
+        raise ValueError(f"the kind of regret must be one of {kinds}, not {kind!r}")
     return _NAMES[kind][not knows_optimum]
 
 

@@ -84,8 +84,10 @@ def result_bytes(job: Job) -> int:
     env, settings = job.env, job.settings
     action = 8 * env.space.dimension if env.space.grid is None else 4
     each = 32 + settings.actions * (action + 8 * env.contexts)
+    k = len(env.outcomes or ())
+    each += 8 * (2 * k + 2) if k else 0
     # A guess, since a record's shape shows only when it is taken.
-    each += sum(
+    each += max(k, 1) * sum(
         8 * (env.space.dimension + 4 if own == "hyperparameters" else 1)
         for own in job.record.values()
     )
@@ -108,6 +110,9 @@ def working_bytes(job: Job) -> int:
 
     # Counts of float64 numbers. The factors are how many such tensors are alive at once.
     numbers = 2 * settings.rounds + 8 * arms + job.env.working_numbers()
+    if outcomes := len(job.env.outcomes or ()):
+        numbers += 4 * outcomes * settings.rounds
+        columns *= 1 + outcomes
     if not job.policy.uses_model:
         numbers += 3 * settings.rounds * columns
     if job.policy.needs_history or any(map(callable, job.record.values())):

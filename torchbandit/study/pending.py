@@ -94,5 +94,7 @@ class Pending:
         first, place = ends.argmin(1, keepdim=True), torch.arange(1, rows.n, device=ends.device)
         order = torch.cat([first, place - (place <= first).long()], 1)
         self.rows = deque(Data(take(rows.table, order), rows.contexts).each())
-        self._rewards = deque(torch.cat(list(self._rewards), 1).gather(1, order).split(1, 1))
+        rewards = torch.cat(list(self._rewards), 1)
+        rewards = rewards.gather(1, order) if rewards.dim() == 2 else take(rewards, order)
+        self._rewards = deque(rewards.split(1, 1))
         self._ends = deque(ends.gather(1, order).split(1, 1))

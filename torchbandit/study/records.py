@@ -24,6 +24,8 @@ PREFIX = "record."
 
 # One of `NAMES`, or a user's function.
 Record = str | Callable[[Posterior, Round, Actions], Any]
+# Of the reward, or of each outcome.
+Values = Float[Tensor, " B"] | dict[str, Float[Tensor, " B"]]
 
 
 def as_records(record: Any) -> dict[str, Record]:
@@ -85,12 +87,12 @@ class Decision:
         pending: Sequence[Data],
         context: Context,
         actions: Actions,
-        truth: Float[Tensor, " B"],
+        truth: Float[Tensor, "B *k"],
         alpha: Tensor | float,
     ) -> None:
         self._engine, self._pending, self._context = engine, pending, context
         self._state = replace(state, asked=state.asked - 1, rounds=state.rounds - 1)
-        self._actions, self._alpha, self.truth = actions, alpha, truth
+        self._actions, self._alpha, self._truth = actions, alpha, truth
 
     def records(self, wanted: Mapping[str, Record]) -> dict[str, Tensor]:
         columns = {}
@@ -109,12 +111,16 @@ class Decision:
         return columns
 
     @property
-    def mean(self) -> Float[Tensor, " B"]:
-        return self._prediction.mean[:, 0]
+    def mean(self) -> Values:
+        return self._named([own.mean[:, 0] for own in self._predictions])
 
     @property
-    def std(self) -> Float[Tensor, " B"]:
-        return self._prediction.std[:, 0]
+    def std(self) -> Values:
+        return self._named([own.std[:, 0] for own in self._predictions])
+
+    @property
+    def truth(self) -> Values:
+        return self._named(self._truth.view(len(self._truth), -1).unbind(1))
 
     @property
     def alpha(self) -> Float[Tensor, " B"]:
@@ -134,11 +140,18 @@ class Decision:
         return replace(round, posterior=self._posterior, lagging=False) if round.lagging else round
 
     @cached_property
-    def _prediction(self) -> Prediction:
-        return self._posterior.in_reward_units(self._posterior(self._actions.x.unsqueeze(1)))
+    def _predictions(self) -> list[Prediction]:
+        outcomes, x = self._engine.outcomes, self._actions.x.unsqueeze(1)
+        whole: Any = self._posterior
+        each = [whole] if outcomes is None else [whole[name] for name in outcomes.names]
+        return [own.in_reward_units(own(x)) for own in each]
+
+    def _named(self, each: Sequence[Tensor]) -> Values:
+        outcomes = self._engine.outcomes
+        return each[0] if outcomes is None else dict(zip(outcomes.names, each, strict=True))
 
     def _for_each_problem(self, values: Any, name: str) -> Tensor:
-        problems, device = len(self.truth), self.truth.device
+        problems, device = len(self._truth), self._truth.device
         if isinstance(values, int | float):
             return torch.full((problems,), values, dtype=DOUBLE, device=device)
         if values is None:

@@ -12,8 +12,9 @@ from torchbandit.data import is_reward
 from torchbandit.descriptions import Arrays
 from torchbandit.envs.base import Play, spread_over
 from torchbandit.spaces.base import Actions
+from torchbandit.study.outcomes import stacked
 from torchbandit.study.records import PREFIX
-from torchbandit.study.rollout import Outcome, Rollout, draw, outcome_of
+from torchbandit.study.rollout import Rollout, Turn, draw, turn_of, whole
 from torchbandit.study.setups import Job
 from torchbandit.study.shard import fixed_threads, play_out, traced_fields
 from torchbandit.tensors import own_mode
@@ -48,15 +49,17 @@ def survey(job: Job, count: int, device: torch.device) -> Arrays:
     with own_mode(), fixed_threads(device.type):
         drawn = draw(job.env, range(count), device, job.settings.seed)
         play = spread_over(job.env.space, count, device)._replace(context=drawn.context(1))
-        fields = traced_fields(outcome_of(job.env, drawn, play))
+        fields = traced_fields(turn_of(job.env, drawn, play), job.env)
         return {name: values.numpy(force=True)[None] for name, values in fields.items()}
 
 
 def replay_environment(job: Job, evidence: Evidence, device: torch.device) -> Finding:
     """Play the stored actions again, with no policy."""
     names = [name for name in GIVEN if name != "regret" or not job.env.optimum_is_estimate]
-    stored = {name: values for name, values in evidence.trace.items() if name in names}
-    few, whole = _batches(evidence)
+    stored = {
+        name: values for name, values in evidence.trace.items() if name.partition(".")[0] in names
+    }
+    few, every = _batches(evidence)
     with own_mode(), fixed_threads(device.type):
         first = _environment(job, evidence, few, device)
         if _difference(stored, first, evidence.rounds) is None:
@@ -68,8 +71,8 @@ def replay_environment(job: Job, evidence: Evidence, device: torch.device) -> Fi
         for name in random:
             if _unlike(stored.pop(name), first[name], second[name]):
                 return Finding(f"its random {name}s have another distribution")
-        if _difference(stored, first, evidence.rounds) and whole != few:
-            first = _environment(job, evidence, whole, device)
+        if _difference(stored, first, evidence.rounds) and every != few:
+            first = _environment(job, evidence, every, device)
     return Finding(_difference(stored, first, evidence.rounds), bool(random))
 
 
@@ -103,7 +106,8 @@ def _decisions(
     with own_mode(), fixed_threads(device.type):
         rollout = job.rollout(problems, device, _Following)
         assert isinstance(rollout, _Following)
-        rollout.trace = _on(device, evidence.trace)
+        rollout.trace = trace = _on(device, evidence.trace)
+        trace |= {name: stacked(name, trace, job.env.outcomes) for name in ("reward", "value")}
         shard = play_out(job, rollout)
     assert shard is not None
     assert shard.checkpoint is not None
@@ -118,7 +122,7 @@ class _Following(Rollout):
 
     trace: dict[str, Tensor]
 
-    def outcome(self, actions: Actions, t: int, context: Tensor | None) -> Outcome:
+    def turn(self, actions: Actions, t: int, context: Tensor | None) -> Turn:
         def stored(name: str, values: Any) -> Any:
             if values is None:
                 return None
@@ -128,12 +132,12 @@ class _Following(Rollout):
         play = Play(
             stored("x", self.engine.decode(actions)), stored("arm", actions.arm), t, context
         )
-        fresh = outcome_of(self.env, self.problems, play)
+        fresh = turn_of(self.env, self.problems, play)
         reward = stored("reward", fresh.reward)
         return fresh._replace(
             reward=reward,
             mean=stored("value", fresh.mean),
-            succeeded=is_reward(reward),
+            succeeded=whole(reward),
             duration=stored("duration", fresh.duration),
             actions=Actions(stored("chosen", actions.x), play.arm),
         )
@@ -155,7 +159,7 @@ def _environment(job: Job, evidence: Evidence, problems: range, device: torch.de
     for place, t in enumerate(evidence.rounds):
         arm = trace["arm"][place, rows].long() if "arm" in trace else None
         play = Play(trace["x"][place, rows], arm, t, drawn.context(t))
-        fields = traced_fields(outcome_of(job.env, drawn, play))
+        fields = traced_fields(turn_of(job.env, drawn, play), job.env)
         rounds.append({name: values[:few].clone() for name, values in fields.items()})
     return {
         name: torch.stack([own[name] for own in rounds]).numpy(force=True) for name in rounds[0]

@@ -14,23 +14,27 @@ from torchbandit.designs import Design
 from torchbandit.engine import Engine
 from torchbandit.envs.base import Env, Play, Problems
 from torchbandit.gp.model import GP
+from torchbandit.outcomes.goals import Outcomes
 from torchbandit.policies.base import Policy
 from torchbandit.spaces.base import Actions
 from torchbandit.streams import Stream
+from torchbandit.study.outcomes import feasible_value
 from torchbandit.study.pending import Pending, arrived
 from torchbandit.study.records import Decision, Record, listen_to_alpha
-from torchbandit.tensors import as_double, kept
+from torchbandit.tensors import as_double, constant, kept
 
 # On a GPU, rewards are checked against the likelihood in the first rounds only, since that waits.
 CHECKED_ROUNDS = 8
 
 
-class Outcome(NamedTuple):
+class Turn(NamedTuple):
     play: Play
-    reward: Float[Tensor, " B"]
+    reward: Float[Tensor, "B *k"]
     regret: Float[Tensor, " B"]
-    mean: Float[Tensor, " B"]
-    # None where no trial can fail, and where all take equally long.
+    mean: Float[Tensor, "B *k"]
+    # What regret is measured on. It is NaN for several objectives, where one round has none.
+    value: Float[Tensor, " B"]
+    # None where no trial can fail or lack an outcome, and where all take equally long.
     succeeded: Bool[Tensor, " B"] | None
     duration: Float[Tensor, " B"] | None
     # What `Rollout.rounds` adds: the choice, when its trial finishes, and what can be recorded.
@@ -43,20 +47,34 @@ def draw(env: Env, problems: range, device: torch.device, seed: int) -> Problems
     return env.draw(Stream.seeded(seed, problems, device).child("environment"))
 
 
-def outcome_of(env: Env, problems: Problems, play: Play) -> Outcome:
+def turn_of(env: Env, problems: Problems, play: Play) -> Turn:
     mean = problems.mean(play)
     optimum = problems.optimum(play.t, play.context)
-    regret = mean - optimum if env.minimize else optimum - mean
+    value = mean if env.outcomes is None else _value(env.outcomes, problems, mean)
+    regret = value - optimum if env.minimize else optimum - value
     reward = problems.reward(play, mean)
     duration = None
     if problems.fixed_duration is None:
         duration = as_double(problems.duration(play), "duration", mean.device)
-        if duration.shape not in ((), mean.shape):
+        if duration.shape not in ((), value.shape):
             raise ValueError(f"durations must have shape [B], not {list(duration.shape)}")
-        duration = duration.expand_as(mean)
-    return Outcome(
-        play, reward, regret, mean, is_reward(reward) if env.can_fail else None, duration
+        duration = duration.expand_as(value)
+    return Turn(
+        play, reward, regret, mean, value, whole(reward) if env.can_fail else None, duration
     )
+
+
+def whole(reward: Float[Tensor, "B *k"]) -> Bool[Tensor, " B"]:
+    """Whether the trial gave its reward, or every outcome."""
+    return is_reward(reward) if reward.dim() == 1 else is_reward(reward).all(1)
+
+
+def _value(outcomes: Outcomes, problems: Problems, mean: Float[Tensor, "B k"]) -> Tensor:
+    if mean.shape != (due := (problems.stream.problems, len(outcomes))):
+        raise ValueError(f"with outcomes, means must have shape {[*due]}, not {[*mean.shape]}")
+    if len(outcomes.objectives) > 1:
+        return constant(math.nan, mean.device).expand(len(mean))
+    return feasible_value(outcomes, mean, problems.landmarks.penalty)
 
 
 class Rollout:
@@ -66,7 +84,7 @@ class Rollout:
         self,
         env: Env,
         policy: Policy,
-        model: GP,
+        model: GP | Mapping[str, GP],
         problems: range,
         device: torch.device,
         seed: int,
@@ -87,11 +105,12 @@ class Rollout:
             problems=problems,
             device=device,
             seed=seed,
-            minimize=env.minimize,
+            minimize=env.minimize and env.outcomes is None,
             repeats=repeats,
             contexts=env.contexts,
             total=total,
             rounds=rounds,
+            outcomes=env.outcomes,
         )
         self.state = self.engine.initial(keep_data=any(map(callable, (record or {}).values())))
         self.pending = Pending()
@@ -99,7 +118,9 @@ class Rollout:
         # sets this must discard the run if one happens.
         self.assumes_success = False
         self._alphas: list[Tensor | float] | None = None
-        self._asynchronous, self._checks_rewards = False, not model.likelihood_part.is_additive
+        self._asynchronous = False
+        models = model.values() if isinstance(model, Mapping) else [model]
+        self._checks_rewards = not all(own.likelihood_part.is_additive for own in models)
 
     @cached_property
     def problems(self) -> Problems:
@@ -107,12 +128,10 @@ class Rollout:
         return self._draw()
 
     def keep_decisions(self) -> None:
-        """Give each outcome its `decision`."""
+        """Give each turn its `decision`."""
         self._alphas = listen_to_alpha(self.engine.policy)
 
-    def rounds(
-        self, last: int, batch: int = 1, delay: int = 0, workers: int = 1
-    ) -> Iterator[Outcome]:
+    def rounds(self, last: int, batch: int = 1, delay: int = 0, workers: int = 1) -> Iterator[Turn]:
         """Play on to round `last`.
 
         Rewards arrive together, `delay` rounds after the last of each `batch` of actions. With
@@ -122,36 +141,49 @@ class Rollout:
         for t in range(self.state.rounds + 1, last + 1):
             context = self.problems.context(t)
             self.state, actions = engine.ask(self.state, pending.rows, context)
-            outcome, decision = self.outcome(actions, t, context), None
+            turn, decision = self.turn(actions, t, context), None
             if self._alphas is not None:
                 alpha = self._alphas[-1] if self._alphas else math.nan
-                seen = self.state, tuple(pending.rows), context, outcome.actions or actions
-                decision = Decision(engine, *seen, outcome.mean, alpha)
+                seen = self.state, tuple(pending.rows), context, turn.actions or actions
+                decision = Decision(engine, *seen, turn.mean, alpha)
                 self._alphas.clear()
-            time = self._start(outcome, outcome.actions or actions)
+            time = self._start(turn, turn.actions or actions)
             self._wait_until(t - arrived(t, batch, delay, workers))
-            yield outcome._replace(actions=actions, time=time, decision=decision)
+            yield turn._replace(actions=actions, time=time, decision=decision)
 
-    def recommendation(self) -> Outcome:
+    def recommendation(self) -> Turn:
         """What the action of highest posterior mean would bring, once every trial has finished."""
         self._wait_until(0)
         engine, t = self.engine, self.state.rounds + 1
         context = self.problems.context(t)
         actions = engine.recommend(self.state, context)
-        return Rollout.outcome(self, actions, t, context)
+        return Rollout.turn(self, actions, t, context)
 
-    def outcome(self, actions: Actions, t: int, context: Tensor | None) -> Outcome:
-        """A subclass may play other actions instead, and give them as the outcome's `actions`."""
+    def front(self) -> Float[Tensor, "B f k"]:
+        """The true values of the model's Pareto front, padded with NaN, after `recommendation`."""
+        t = self.state.rounds + 1
+        context = self.problems.context(t)
+        (x, arm), chosen = self.engine.front(self.state, context)
+        order = chosen.byte().argsort(dim=1, descending=True, stable=True)
+        rows, values = torch.arange(len(x), device=x.device), []
+        for place in order[:, : max(int(chosen.sum(1).max()), 1)].T:
+            actions = Actions(x[rows, place], None if arm is None else arm[rows, place])
+            mean = self.problems.mean(Play(self.engine.decode(actions), actions.arm, t, context))
+            values.append(kept(mean, chosen[rows, place, None], math.nan))
+        return torch.stack(values, 1)
+
+    def turn(self, actions: Actions, t: int, context: Tensor | None) -> Turn:
+        """A subclass may play other actions instead, and give them as the turn's `actions`."""
         play = Play(self.engine.decode(actions), actions.arm, t, context)
-        return outcome_of(self.env, self.problems, play)
+        return turn_of(self.env, self.problems, play)
 
-    def _start(self, outcome: Outcome, actions: Actions) -> Tensor | None:
-        context, reward, duration = outcome.play.context, outcome.reward, outcome.duration
+    def _start(self, turn: Turn, actions: Actions) -> Tensor | None:
+        context, reward, duration = turn.play.context, turn.reward, turn.duration
         contexts = None if context is None else context.unsqueeze(1)
-        if self._checks_rewards and (reward.is_cpu or outcome.play.t <= CHECKED_ROUNDS):
+        if self._checks_rewards and (reward.is_cpu or turn.play.t <= CHECKED_ROUNDS):
             self.engine.model.check(reward.numpy(force=True), None)
-        if self.assumes_success and outcome.succeeded is not None:
-            reward = kept(reward, outcome.succeeded, 0.0)
+        if self.assumes_success and turn.succeeded is not None:
+            reward = kept(reward, turn.succeeded if reward.dim() == 1 else is_reward(reward), 0.0)
         return self.pending.add(
             self.engine.rows(self.state, actions.as_row(), contexts),
             reward.unsqueeze(1),

@@ -6,15 +6,18 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
 from torchbandit.envs.base import Env
+from torchbandit.envs.landmarks import scoring
+from torchbandit.outcomes.goals import Outcomes
 from torchbandit.spaces.base import Actions, Domain
 from torchbandit.study.bandits import Makers, made
 from torchbandit.study.host import FRAME_REMEDY, check_fits
 from torchbandit.study.measures import Running, measure_name
+from torchbandit.study.outcomes import hypervolumes, stacked, violations
 from torchbandit.study.pending import arrivals, fixed_times
 from torchbandit.study.records import PREFIX, nested
 from torchbandit.study.settings import Settings
@@ -42,6 +45,7 @@ class EnvInfo(NamedTuple):
     features: Float[Tensor, "M d"] | None
     # What every trial takes, where no times are stored.
     duration: float = 1.0
+    outcomes: Outcomes | None = None
 
     @staticmethod
     def of(env: Env) -> "EnvInfo":
@@ -49,12 +53,13 @@ class EnvInfo(NamedTuple):
         if grid is not None:
             features = env.space.decode(Actions(grid, torch.arange(len(grid), device=CPU)))
         facts = list(env.space.names), bool(env.minimize), env.optimum_is_estimate, features
-        return EnvInfo(*facts, float(env.duration) if isinstance(env.duration, Real) else 1.0)
+        duration = float(env.duration) if isinstance(env.duration, Real) else 1.0
+        return EnvInfo(*facts, duration, env.outcomes)
 
 
 def is_final(name: str) -> bool:
     """Whether a column has no axis of rounds."""
-    return name == "failures" or name.startswith("recommended")
+    return name in ("failures", "reference") or name.startswith("recommended")
 
 
 def kept_rounds(settings: Settings, after: int = 0) -> Int[Tensor, " T"]:
@@ -68,6 +73,9 @@ class Run:
 
     Regret is measured on the noiseless mean. It is NaN in a failed round, and everywhere if the
     optimum is unknown; `measure` then gives noiseless values in its place.
+
+    With outcomes, a round that is not feasible scores worse than the environment's worst action.
+    With several objectives, a round's regret is the hypervolume that is still missing after it.
     """
 
     data: Columns
@@ -91,8 +99,52 @@ class Run:
         return kept_rounds(self.settings)
 
     @property
-    def rewards(self) -> Float[Tensor, "B T"]:
-        return self.data["reward"]
+    def rewards(self) -> Any:
+        """What the policy saw, `[B, T]`. With outcomes it is a dict of those, NaN where missing."""
+        return self.data["reward"] if self.env_info.outcomes is None else self._by_name("reward")
+
+    @property
+    def values(self) -> dict[str, Float[Tensor, "B T"]]:
+        """Each outcome's true value at the action played."""
+        return self._by_name("value")
+
+    @property
+    def recommended_values(self) -> dict[str, Float[Tensor, " B"]]:
+        """Each outcome's true value at the recommended action."""
+        return self._by_name("recommended_value")
+
+    @property
+    def feasible(self) -> Bool[Tensor, "B T"]:
+        """Whether every outcome has a true value, and those keep every limit."""
+        return scoring(self._outcomes, stacked("value", self.data, self._outcomes))
+
+    @property
+    def violations(self) -> Float[Tensor, "B T"]:
+        """1 in a round whose action truly breaks a limit, and otherwise 0."""
+        return violations(self._outcomes, stacked("value", self.data, self._outcomes))
+
+    @property
+    def cumulative_violations(self) -> Float[Tensor, "B T"]:
+        """How many rounds so far broke a limit, kept or not."""
+        return self.measure("violations")
+
+    @property
+    def hypervolume(self) -> Float[Tensor, "B T"]:
+        """The volume between `reference` and the true objectives of the feasible actions so far."""
+        return self.measure("hypervolume")
+
+    @property
+    def recommended_hypervolume(self) -> Float[Tensor, " B"]:
+        """That of the truly feasible actions on the model's Pareto front after the last round."""
+        self.measure("hypervolume")
+        return self._kept("recommended_hypervolume")
+
+    @property
+    def reference(self) -> dict[str, Float[Tensor, " B"]]:
+        """By objective, the corner from which `hypervolume` is measured."""
+        self.measure("hypervolume")
+        names = [self._outcomes.names[place] for place in self._outcomes.objectives]
+        return dict(zip(names, self.data["reference"].unbind(-1), strict=True))
 
     @property
     def regret(self) -> Float[Tensor, "B T"]:
@@ -148,7 +200,7 @@ class Run:
         if "time" in self.data:
             return self.data["time"]
         times = fixed_times(self.settings, self.env_info.duration)
-        return times[self.rounds - 1].expand_as(self.rewards)
+        return times[self.rounds - 1].expand_as(self._instant)
 
     @property
     def records(self) -> dict[str, Any]:
@@ -182,13 +234,19 @@ class Run:
         parts = made(
             self.makers, {"space": space, "policy": policy, "model": model, "design": design}
         )
-        row = numbers.index(problem) if self.rewards.dim() > 1 else slice(None)
+        row = numbers.index(problem) if self._instant.dim() > 1 else slice(None)
         trials = {
             "x": self.actions,
-            "reward": self.rewards,
+            "reward": stacked("reward", self.data, self.env_info.outcomes),
             "arm": self.arms,
             "context": self.contexts,
         }
+        outcomes = self.env_info.outcomes
+        goal: dict[str, Any] = (
+            {"minimize": self.env_info.minimize}
+            if outcomes is None
+            else {"outcomes": outcomes.goals}
+        )
         return Bandit.replayed(
             **parts,
             trials={name: own[row].numpy() for name, own in trials.items() if own is not None},
@@ -196,17 +254,25 @@ class Run:
             problem=problem,
             total=self.total,
             seed=settings.seed,
-            minimize=self.env_info.minimize,
+            **goal,
             repeats=settings.repeats,
         )
 
     def measure_name(self, kind: str) -> str:
-        """The name of a kind of measure: instant, cumulative, average, simple or recommended."""
+        """The name under which tables show a kind of `measure`."""
         return measure_name(kind, self.knows_optimum)
 
     def measure(self, kind: str) -> Tensor:
-        """Regret of this kind or, if the optimum is unknown, the noiseless value."""
+        """Regret of this kind or, if the optimum is unknown, the noiseless value.
+
+        The kinds are "instant", "cumulative", "average", "simple" and "recommended". With outcomes
+        there are also "violations", which is their number so far, and "hypervolume".
+        """
         name = self.measure_name(kind)
+        if kind == "hypervolume" and not self.has_front:
+            raise ValueError("a hypervolume needs an environment with several objectives")
+        if kind == "violations" and not self._outcomes.constraints:
+            return self.violations
         if kind == "average":
             return self.measure("cumulative") / self.rounds
         if kind in ("cumulative", "simple") and name not in self.data:
@@ -225,13 +291,11 @@ class Run:
         if self.settings.every > 1:
             values = self.measure(kind)
         else:
-            data = {self.measure_name("instant"): self.measure("instant").gather(-1, order)}
-            values = replace(self, data=data).measure(kind)
+            values = self._reordered(order).measure(kind)
         times = as_double(times, "times", CPU).flatten().repeat(*clock.shape[:-1], 1)
         finished = torch.searchsorted(clock.contiguous(), times, right=True)
-        return pad(values, (1, 0), value=0 if kind == "cumulative" else torch.nan).gather(
-            -1, finished
-        )
+        first = 0 if kind in ("cumulative", "violations", "hypervolume") else torch.nan
+        return pad(values, (1, 0), value=first).gather(-1, finished)
 
     @property
     def clock(self) -> Float[Tensor, "B T"]:
@@ -241,6 +305,11 @@ class Run:
     @property
     def lower_is_better(self) -> bool:
         return self.knows_optimum or self.env_info.minimize
+
+    @property
+    def has_front(self) -> bool:
+        """Whether there are several objectives."""
+        return "hypervolume" in self.data
 
     @property
     def times_are_rounds(self) -> bool:
@@ -255,18 +324,22 @@ class Run:
         # Six columns, up to six more in temporaries and running totals, and the actions.
         actions = len(self.env_info.names) if self.settings.actions else 0
         copies = 1 if self.env_info.features is None else 2
-        check_fits(self.rewards.nbytes * (12 + copies * actions), "the frame", FRAME_REMEDY)
+        width = 12 + copies * actions + 4 * len(self.env_info.outcomes or ())
+        check_fits(self._instant.nbytes * width, "the frame", FRAME_REMEDY)
         columns: dict[str, Any] = {
             "problem": self.problems.repeat_interleave(len(self.rounds)),
             "round": self.rounds.repeat(len(self.problems)),
-            "reward": self.rewards.flatten(),
         }
+        for name in (name for name in self.data if name.startswith(("reward", "value."))):
+            columns[name] = self.data[name].flatten()
         for kind in ("instant", "cumulative", "simple"):
             columns[self.measure_name(kind)] = self.measure(kind).flatten()
+        for name in ("violations", "cumulative_violations", "hypervolume"):
+            columns |= {name: self.data[name].flatten()} if name in self.data else {}
         if not self.times_are_rounds:
             columns["time"] = self.times.flatten()
         for name in (name for name in self.data if name.startswith(PREFIX)):
-            if self.data[name].numel() == self.rewards.numel():
+            if self.data[name].numel() == self._instant.numel():
                 short = name.removeprefix(PREFIX)
                 taken = short in (*columns, *self.env_info.names, "arm", "environment", "policy")
                 columns[name if taken else short] = self.data[name].flatten()
@@ -289,6 +362,36 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({len(self.problems):,} problems, {self.settings.rounds:,} rounds)"
+
+    @property
+    def _instant(self) -> Float[Tensor, "B T"]:
+        return self.measure("instant")
+
+    @property
+    def _outcomes(self) -> Outcomes:
+        if self.env_info.outcomes is None:
+            raise ValueError("this run's environment has one reward, and no outcomes=")
+        return self.env_info.outcomes
+
+    def _by_name(self, column: str) -> dict[str, Tensor]:
+        return {name: self._kept(f"{column}.{name}") for name in self._outcomes.names}
+
+    def _reordered(self, order: Int[Tensor, "B T"]) -> "Run":
+        """The measures of these trials, had they come in this order."""
+        instant, outcomes = self.measure_name("instant"), self.env_info.outcomes
+        names = (name for name in self.data if name == instant or name.startswith("value."))
+        data = {name: self.data[name].gather(-1, order) for name in names}
+        if outcomes is None:
+            return replace(self, data=data)
+        values = stacked("value", data, outcomes)
+        data["cumulative_violations"] = violations(outcomes, values).cumsum(-1)
+        if self.has_front:
+            reference = torch.atleast_2d(self.data["reference"])
+            volumes = hypervolumes(outcomes, values.view(-1, *values.shape[-2:]), reference)[0]
+            data["hypervolume"] = volumes = volumes.view_as(order)
+            gained = volumes - self.hypervolume
+            data[instant] = self._instant - gained if self.knows_optimum else volumes
+        return replace(self, data=data)
 
     def _regret(self, kind: str) -> Tensor:
         values = self.measure(kind)

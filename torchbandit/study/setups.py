@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchbandit.descriptions import describe
-from torchbandit.designs import Design
+from torchbandit.designs import NONE, Design
 from torchbandit.envs.base import Env
 from torchbandit.gp.model import GP
 from torchbandit.policies.base import Policy
@@ -19,6 +19,8 @@ from torchbandit.study.settings import TIMING, Settings
 
 # The names of an environment and a policy.
 Key = tuple[str, str]
+# One model, or one for each outcome.
+Models = GP | Mapping[str, GP]
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,8 @@ class Setup:
     """A policy with options of its own, as an entry of `compare`. None leaves the study's option.
 
     Args:
-        model, design: One, or a dict with one for each environment.
+        model, design: One, or a dict with one for each environment. A model may also be a dict
+            with one for each outcome.
         batch: How many actions are chosen before any of their rewards arrives.
         delay: How many more rounds pass before those rewards arrive.
         workers: How many trials run at once. A new one starts whenever one finishes. Giving it
@@ -36,7 +39,7 @@ class Setup:
     """
 
     policy: Policy
-    model: GP | Mapping[str, GP] | None = None
+    model: Models | Mapping[str, Models] | None = None
     _: KW_ONLY
     design: Design | Mapping[str, Design] | None = None
     batch: int | None = None
@@ -60,7 +63,7 @@ class Job:
 
     env: Env
     policy: Policy
-    model: GP
+    model: Models
     settings: Settings
     design: Design | None = None
     record: Mapping[str, Record] = field(default_factory=dict)
@@ -70,9 +73,13 @@ class Job:
 
     @property
     def parts(self) -> dict[str, Any]:
-        """All policies get their model's design, so they start from the same points."""
-        # What is no model at all is left for the engine to refuse.
-        design = getattr(self.model, "design", None) if self.design is None else self.design
+        """All policies get the same design by default, so they start from the same points."""
+        design, model, outcomes = self.design, self.model, self.env.outcomes
+        if isinstance(model, Mapping) and outcomes is not None:
+            model = model.get(outcomes.names[outcomes.objectives[0]]) or GP()
+        if design is None:
+            # What is no model at all is left for the engine to refuse.
+            design = self.env.design or getattr(model, "design", None)
         return {
             "environment": self.env,
             "policy": self.policy,
@@ -127,11 +134,16 @@ def make_jobs(
 
     def part(role: str, setup: Setup, name: str) -> Any:
         given = shared[role] if getattr(setup, role) is None else getattr(setup, role)
-        if isinstance(given, Mapping) and given.keys() != envs.keys():
-            raise ValueError(
-                f"{role} has entries for {list(given)}, but needs them for {list(envs)}"
-            )
-        return given[name] if isinstance(given, Mapping) else given
+        if not isinstance(given, Mapping):
+            return given
+        if given.keys() == envs.keys():
+            return given[name]
+        needed = f"{list(envs)}"
+        if role == "model" and (outcomes := envs[name].outcomes) is not None:
+            if given.keys() <= outcomes.goals.keys():
+                return dict(given)
+            needed += f", or for any of the outcomes {outcomes.names}"
+        raise ValueError(f"{role} has entries for {list(given)}, but needs them for {needed}")
 
     jobs = {}
     for name, each in envs.items():
@@ -141,9 +153,19 @@ def make_jobs(
             setup = _as_setup(entry)
             model, design = part("model", setup, name), part("design", setup, name)
             model = GP() if model is None else model
+            if getattr(setup.policy, "is_safe", False) and each.outcomes is not None:
+                _require_safe_start(design or each.design, label)
             own = setup.applied_to(settings)
             jobs[name, label] = Job(each, setup.policy, model, own, design, **options)
     return jobs
+
+
+def _require_safe_start(design: Design | None, label: str) -> None:
+    if design in (None, NONE):
+        raise ValueError(
+            f"{label!r} explores from points that are known to be safe, so give the study "
+            "design=tb.designs.Given(points)"
+        )
 
 
 def _as_setup(entry: Any) -> Setup:

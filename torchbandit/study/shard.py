@@ -10,15 +10,18 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
+from torchbandit.envs.base import Env
+from torchbandit.outcomes.goals import Outcomes
 from torchbandit.study.checkpoint import TRACED, Checkpoint, capture, restore, watch_policy
 from torchbandit.study.measures import Running, measure_name
-from torchbandit.study.rollout import Outcome, Rollout
+from torchbandit.study.outcomes import by_outcome, hypervolumes, violations
+from torchbandit.study.rollout import Rollout, Turn
 from torchbandit.study.run import Columns, kept_rounds
 from torchbandit.study.setups import Job
-from torchbandit.tensors import CPU, DOUBLE, constant, own_mode
+from torchbandit.tensors import CPU, DOUBLE, as_double, constant, own_mode
 
 Advance = Callable[[int], object]
 
@@ -106,9 +109,15 @@ def play_out(
     after = earlier.rounds
     if (played := _rounds(job, rollout, after, advance)) is None:
         return None
-    seconds, data, carried = time.perf_counter() - start, played.host, {}
+    seconds, data = time.perf_counter() - start, played.host
+    carried: Columns = {}
     for name, values in played.columns.items():
         data[name].copy_(values.transpose(0, 1))
+    scores, outcomes = played.scores, job.env.outcomes
+    if outcomes is not None:
+        data |= by_outcome("reward", data.pop("reward"), outcomes)
+        scores, measures, carried = _outcome_measures(job, rollout, played, earlier)
+        data |= measures
     size = sum(values.nbytes for values in data.values()) * settings.kept() // settings.kept(after)
     state = capture(rollout, size) if job.code is not None and unchanged() else {}
     data["failures"] = carried["failures"] = played.failures + torch.as_tensor(
@@ -117,7 +126,7 @@ def play_out(
     if settings.recommend:
         data |= _recommendation(rollout, played.known)
     if settings.every > 1:
-        totals, carried["totals"] = _totals(played.scores, job, played.known, earlier)
+        totals, carried["totals"] = _totals(scores, job, played.known, earlier)
         data |= totals
     if job.code is None:
         return Shard(problems, data, seconds)
@@ -136,6 +145,8 @@ class _Played(NamedTuple):
     # Regret if the optimum is `known`, and otherwise the noiseless value. NaN is a failure.
     scores: Float[Tensor, "T B"]
     known: bool
+    # With outcomes, every round's true `value` and, where trials can fail, what became of them.
+    every_round: Columns
     # On the host: room for the `columns`, and how many rounds failed.
     host: Columns
     failures: Tensor
@@ -147,39 +158,94 @@ def _rounds(job: Job, rollout: Rollout, after: int, advance: Advance) -> _Played
     known = isinstance(optimum, Tensor) or not math.isnan(optimum)
     scores = torch.empty(settings.rounds - after, size, dtype=DOUBLE, device=device)
     # With every round kept, totals and bests follow from the scores on demand.
-    instant = {measure_name("instant", known): scores} if settings.every == 1 else {}
+    outcomes, every_round = job.env.outcomes, _Rows(len(scores))
+    whole = settings.every == 1 and outcomes is None
+    instant = {measure_name("instant", known): scores} if whole else {}
+
+    def faults(name: str) -> Bool[Tensor, "count B"]:
+        if outcomes is None:
+            return scores[:count].isnan()
+        return every_round.columns.get(name, scores[:0] > 0)[:count]
+
     results, trace = _Rows(settings.kept(after), bool(job.record)), _Rows(len(scores))
     host: Future[Columns] | None = None
     timing = settings.batch, settings.delay, settings.workers
     with ThreadPoolExecutor(1) as background:
-        for count, outcome in enumerate(rollout.rounds(settings.rounds, *timing), 1):
-            _score(outcome, known, scores[count - 1])
+        for count, turn in enumerate(rollout.rounds(settings.rounds, *timing), 1):
+            _score(turn, known, scores[count - 1])
+            if outcomes is not None:
+                every_round.append(_outcome_fields(turn, outcomes))
             if job.code:
-                trace.append({name: own[:TRACED] for name, own in traced_fields(outcome).items()})
+                fields = traced_fields(turn, job.env)
+                trace.append({name: own[:TRACED] for name, own in fields.items()})
             if settings.keeps(after + count):
-                results.append(_fields(outcome, job, rollout))
+                results.append(_fields(turn, job, rollout))
                 # First touching host memory is slower than a GPU's copy to it, so do that now.
                 host = host or background.submit(_host_like, results.columns | instant)
             advance(size)
             looks = rollout.assumes_success and count >= FIRST_LOOK and count.bit_count() == 1
-            if looks and scores[:count].isnan().any():
+            if looks and faults("incomplete").any():
                 break
     # Moving the counts waits for the device, so the clock then covers every round.
-    failures = scores[:count].isnan().sum(0).cpu()
-    if rollout.assumes_success and failures.any():
+    failures = faults("failed").sum(0).cpu()
+    if rollout.assumes_success and faults("incomplete").any():
         advance(-count * size)
         return None
     if (latest := rollout.pending.latest) is not None and not latest.isfinite().all():
         raise ValueError("a trial's duration must be finite and not negative")
     assert host is not None
-    return _Played(results.columns | instant, trace.columns, scores, known, host.result(), failures)
+    columns = results.columns | instant
+    return _Played(
+        columns, trace.columns, scores, known, every_round.columns, host.result(), failures
+    )
 
 
-def traced_fields(outcome: Outcome) -> Columns:
-    """All that the environment gave and, if the outcome says, that the policy chose."""
-    play, actions, decision = outcome.play, outcome.actions, outcome.decision
-    fields = {"x": play.x, "arm": play.arm, "context": play.context, "duration": outcome.duration}
-    fields |= {"reward": outcome.reward, "regret": outcome.regret, "value": outcome.mean}
+def _outcome_fields(turn: Turn, outcomes: Outcomes) -> Columns:
+    if turn.succeeded is None:
+        return {"value": turn.mean}
+    return {
+        "value": turn.mean,
+        "incomplete": ~turn.succeeded,
+        "failed": outcomes.failed(turn.reward),
+    }
+
+
+def _outcome_measures(
+    job: Job, rollout: Rollout, played: _Played, earlier: Checkpoint
+) -> tuple[Float[Tensor, "T B"], Columns, Columns]:
+    """Every round's score, the columns of the kept rounds, and what later rounds go on from."""
+    outcomes, scores = job.env.outcomes, played.scores.T.cpu()
+    assert outcomes is not None
+    values = played.every_round["value"].transpose(0, 1).cpu()
+    names = (name for name in ("violations", "front") if name in earlier.state)
+    carried: Columns = {name: torch.from_numpy(earlier.state[name]) for name in names}
+    columns, final = by_outcome("value", values, outcomes), {}
+    if outcomes.constraints:
+        columns["violations"] = violations(outcomes, values)
+        totals = columns["violations"].cumsum(1) + carried.get("violations", 0)
+        columns["cumulative_violations"], carried["violations"] = totals, totals[:, -1:].clone()
+    if len(outcomes.objectives) > 1:
+        final["reference"] = reference = rollout.problems.reference
+        volumes, carried["front"] = hypervolumes(outcomes, values, reference, carried.get("front"))
+        columns["hypervolume"], scores = volumes, _score_of_volume(volumes, rollout, played.known)
+    columns[measure_name("instant", played.known)] = scores
+    places = kept_rounds(job.settings, earlier.rounds) - earlier.rounds - 1
+    return scores.T, {name: own[:, places] for name, own in columns.items()} | final, carried
+
+
+def _score_of_volume(volumes: Float[Tensor, "B n"], rollout: Rollout, known: bool) -> Tensor:
+    if not known:
+        return volumes
+    optimum = rollout.problems.optimum(1, rollout.problems.context(1))
+    return as_double(optimum, "optimum", CPU).view(-1, 1) - volumes
+
+
+def traced_fields(turn: Turn, env: Env) -> Columns:
+    """All that the environment gave and, if the turn says, that the policy chose."""
+    play, actions, decision = turn.play, turn.actions, turn.decision
+    fields = {"x": play.x, "arm": play.arm, "context": play.context, "duration": turn.duration}
+    fields |= by_outcome("reward", turn.reward, env.outcomes) | {"regret": turn.regret}
+    fields |= by_outcome("value", turn.mean, env.outcomes)
     fields |= {"chosen": actions and actions.x, "alpha": decision and decision.alpha}  # type: ignore[dict-item]
     return {name: values for name, values in fields.items() if values is not None}
 
@@ -218,36 +284,44 @@ class _Rows:
                 )
 
 
-def _score(outcome: Outcome, known: bool, out: Tensor | None = None) -> Float[Tensor, " B"]:
-    values = outcome.regret if known else outcome.mean
-    if outcome.succeeded is None:
+def _score(turn: Turn, known: bool, out: Tensor | None = None) -> Float[Tensor, " B"]:
+    values = turn.regret if known else turn.value
+    # With outcomes, the value has the penalty for a failure in it.
+    if turn.succeeded is None or turn.mean.dim() > 1:
         return values.double() if out is None else out.copy_(values)
     failed = constant(math.nan, values.device)
-    return torch.where(outcome.succeeded, values.double(), failed, out=out)
+    return torch.where(turn.succeeded, values.double(), failed, out=out)
 
 
-def _action(outcome: Outcome) -> tuple[str, Tensor]:
-    return ("x", outcome.play.x) if outcome.play.arm is None else ("arm", outcome.play.arm)
+def _action(turn: Turn) -> tuple[str, Tensor]:
+    return ("x", turn.play.x) if turn.play.arm is None else ("arm", turn.play.arm)
 
 
-def _fields(outcome: Outcome, job: Job, rollout: Rollout) -> Columns:
-    fields = {"reward": outcome.reward}
+def _fields(turn: Turn, job: Job, rollout: Rollout) -> Columns:
+    fields = {"reward": turn.reward}
     if job.settings.actions:
-        fields.update([_action(outcome)])
-        if outcome.play.context is not None:
-            fields["context"] = outcome.play.context
-    if outcome.time is not None:
-        fields["time"] = outcome.time[:, 0]
+        fields.update([_action(turn)])
+        if turn.play.context is not None:
+            fields["context"] = turn.play.context
+    if turn.time is not None:
+        fields["time"] = turn.time[:, 0]
     if job.settings.every > 1 and (latest := rollout.pending.latest) is not None:
         fields["latest_time"] = latest[:, 0]
-    return fields if outcome.decision is None else fields | outcome.decision.records(job.record)
+    return fields if turn.decision is None else fields | turn.decision.records(job.record)
 
 
 def _recommendation(rollout: Rollout, known: bool) -> Columns:
-    outcome = rollout.recommendation()
-    name, action = _action(outcome)
-    return {
-        measure_name("recommended", known): _score(outcome, known).cpu(),
+    turn = rollout.recommendation()
+    name, action = _action(turn)
+    score, outcomes, values = _score(turn, known).cpu(), rollout.env.outcomes, {}
+    if outcomes is not None:
+        values = by_outcome("recommended_value", turn.mean.cpu(), outcomes)
+        if len(outcomes.objectives) > 1:
+            volumes = hypervolumes(outcomes, rollout.front().cpu(), rollout.problems.reference)[0]
+            values["recommended_hypervolume"] = volumes[:, -1]
+            score = _score_of_volume(volumes, rollout, known)[:, -1]
+    return values | {
+        measure_name("recommended", known): score,
         f"recommended_{name}": (action.int() if name == "arm" else action).cpu(),
     }
 

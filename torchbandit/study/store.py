@@ -19,6 +19,7 @@ from safetensors.numpy import save
 
 from torchbandit.descriptions import NotStoredError, build, build_space, describe_space
 from torchbandit.files import FilePath, drafts_of, located, write_atomically
+from torchbandit.outcomes.goals import Outcomes
 from torchbandit.spaces.base import Domain
 from torchbandit.study import parquet
 from torchbandit.study.bandits import Makers
@@ -101,6 +102,8 @@ class Store:
     def env_info(self, name: str) -> EnvInfo:
         entry = self.environments[name]
         facts = {field: entry[field] for field in EnvInfo._fields if field in entry}
+        if facts.get("outcomes") is not None:
+            facts["outcomes"] = Outcomes(build(facts["outcomes"]))
         arms = self._folder(name) / "_arms.parquet"
         return EnvInfo(**facts, features=parquet.read_features(arms) if entry["finite"] else None)
 
