@@ -109,7 +109,7 @@ def test_any_botorch_function_is_maximised_with_its_own_noise():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: tb.envs.BoTorchFunction(test_functions.BraninCurrin()), "one objective"),
+        (lambda: tb.envs.BoTorchFunction(test_functions.DTLZ2(7, 5)), "1 to 4 outcomes"),
         (lambda: tb.envs.BoTorchFunction(test_functions.Griewank), "an instance"),
         (lambda: tb.envs.Ackley(3).f(torch.ones(4, 5)), "shape"),
         (lambda: tb.Env(torch.sin, tb.Box([0, 0], [1, 1]), optimum=[0.3, 0.7]), "one number"),
@@ -299,9 +299,10 @@ def test_a_function_of_one_point_is_refused(problems):
         tb.simulate(env, tb.Random(), problems=problems, rounds=2)
 
 
-def test_breaking_a_botorch_constraint_is_a_failed_trial(device):
+def test_breaking_a_hidden_constraint_is_a_failed_trial(device):
     function = test_functions.synthetic.ConstrainedGramacy()
-    run = tb.simulate(tb.envs.BoTorchFunction(function), tb.Random(), 4, 20, device=device)
+    env = tb.envs.BoTorchFunction(function, hidden_constraints=True)
+    run = tb.simulate(env, tb.Random(), 4, 20, device=device)
     feasible = function.is_feasible(run.actions, noise=False)
     assert 0 < feasible.sum() < feasible.numel()
     assert torch.equal(run.rewards.isfinite(), feasible)

@@ -4,6 +4,7 @@ from torchbandit.lazy import exports
 
 _TEST_FUNCTIONS = (
     "NAMED",
+    "NAMED_WITH_OUTCOMES",
     "Ackley",
     "BoTorchFunction",
     "Branin",
@@ -23,6 +24,7 @@ _HOMES = {
     "Contextual": "envs.contextual",
     "Drifting": "envs.drifting",
     "Env": "envs.base",
+    "GPOutcomes": "envs.gp_outcomes",
     "GPSample": "envs.gp_sample",
     "Play": "envs.base",
     "Problems": "envs.base",

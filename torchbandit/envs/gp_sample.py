@@ -1,5 +1,6 @@
 """A different draw from a Gaussian-process prior for each problem."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
 
@@ -21,7 +22,7 @@ from torchbandit.ops.waves import Waves, superpose
 from torchbandit.protocols import MOST_JOINT_POINTS
 from torchbandit.score import Points, Score, Values
 from torchbandit.spaces.arms import Arms
-from torchbandit.spaces.base import Domain
+from torchbandit.spaces.base import Actions, Domain
 from torchbandit.spaces.box import Box
 from torchbandit.streams import Stream
 from torchbandit.tensors import row_times, take
@@ -100,10 +101,20 @@ def _no_single_function(x: Tensor) -> Tensor:
     raise TypeError("each problem of a GPSample has its own function: use draw(stream).mean(play)")
 
 
-class _Tabulated(Problems):
+class Drawn(Problems, ABC):
+    @abstractmethod
+    def at(self, actions: Actions) -> Values:
+        """Each problem's function at its own encoded actions `[B, m]`."""
+
+
+class _Tabulated(Drawn):
     def __init__(self, env: Env, stream: Stream, means: Float[Tensor, "B M"]) -> None:
         super().__init__(env, stream)
         self.means, self.best = means, means.amax(1)
+
+    def at(self, actions: Actions) -> Values:
+        assert actions.arm is not None
+        return self.means.gather(1, actions.arm)
 
     def mean(self, play: Play) -> Float[Tensor, " B"]:
         assert play.arm is not None
@@ -113,7 +124,7 @@ class _Tabulated(Problems):
         return self.best
 
 
-class _Combined(Problems):
+class _Combined(Drawn):
     """Keeps r weights a problem in place of M values."""
 
     def __init__(
@@ -123,6 +134,12 @@ class _Combined(Problems):
         self.weights, self.features = weights, basis.T.contiguous()
         parts = weights.split(max(VALUES_AT_ONCE // basis.shape[1], 1))
         self.best = self._at(torch.cat([(part @ basis).argmax(1) for part in parts]))
+
+    def at(self, actions: Actions) -> Values:
+        assert actions.arm is not None
+        if actions.arm.shape[1] == 1:
+            return self._at(actions.arm[:, 0]).unsqueeze(1)
+        return (self.weights @ self.features.T).gather(1, actions.arm)
 
     def mean(self, play: Play) -> Float[Tensor, " B"]:
         assert play.arm is not None
@@ -135,13 +152,16 @@ class _Combined(Problems):
         return self.features[arm].mul_(self.weights).sum(1)
 
 
-class _OnBox(Problems):
+class _OnBox(Drawn):
     def __init__(self, env: Env, stream: Stream, function: "_Draw") -> None:
         super().__init__(env, stream)
         self.function, encoding = function, env.space.encoding
         self.origin, self.width, self.upper = (
             part.to(stream.device) for part in (encoding.origin, encoding.width, encoding.upper)
         )
+
+    def at(self, actions: Actions) -> Values:
+        return self.function(actions.x)
 
     def mean(self, play: Play) -> Float[Tensor, " B"]:
         return self.function(((play.x - self.origin) / self.width).unsqueeze(1)).squeeze(1)

@@ -1,7 +1,7 @@
-"""BoTorch's test functions as environments, with rewards to maximise."""
+"""BoTorch's test functions as environments."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchbandit.envs.base import Duration, Env, Play, Problems
+from torchbandit.integrations import test_problems
 from torchbandit.spaces.base import Domain
 from torchbandit.spaces.box import Box
 from torchbandit.spaces.mixed import Space
@@ -20,17 +21,28 @@ from torchbandit.tensors import CPU, DOUBLE, as_count, as_double, own_mode
 
 
 class BoTorchFunction(Env):
-    """Any BoTorch test function with one objective. Breaking a constraint is a failed trial.
+    """Any BoTorch test function, whatever its own `negate` says.
 
-    A function that is meant to be minimised is negated, whatever its own `negate` says. Tabulated
-    optima are rounded, so the optimum is climbed to full precision from the tabulated points.
+    One objective alone is a reward to maximise, so most are negated. Tabulated optima are rounded,
+    so the optimum is climbed to full precision from the tabulated points.
+
+    With constraints or several objectives there are outcomes, which keep their signs: the objective
+    "f", or "f1", "f2", ... with BoTorch's reference point, and the slacks "c1", "c2", ..., each of
+    which must be at least 0.
 
     Args:
         function: Such as `botorch.test_functions.Griewank(dim=4)`.
-        noise: The *standard deviation* of the noise. By default, the function's `noise_std`.
+        noise: The *standard deviation* of the noise, for all outcomes or by name. By default, the
+            function's `noise_std` and `constraint_noise_std`.
         shift: Each problem gets f(x - s) with its own uniform s, of at most this share of each
             side, that keeps the optimum in the box. With 1 or True it can land anywhere.
         duration: How long a trial takes, as in `tb.Env`.
+        hidden_constraints: For one objective, give a plain reward, and let a trial fail if it
+            breaks a constraint.
+
+    Raises:
+        TypeError: If `function` is not a test function.
+        ValueError: For a shift without a known optimizer, or more than four objectives.
     """
 
     # Otherwise x - s is clamped to the box, because better values may lie beyond it.
@@ -39,36 +51,49 @@ class BoTorchFunction(Env):
     def __init__(
         self,
         function: Any,
-        noise: float | None = None,
+        noise: float | Mapping[str, float] | None = None,
         shift: float = 0.0,
         *,
         duration: Duration = 1.0,
+        hidden_constraints: bool = False,
     ) -> None:
-        if isinstance(function, type) or getattr(function, "num_objectives", 0) != 1:
+        if isinstance(function, type) or not hasattr(function, "num_objectives"):
             raise TypeError(
-                "expected an instance of a BoTorch test function with one objective, such as "
-                f"Griewank(dim=4), not {function!r}"
+                "expected an instance of a BoTorch test function, such as Griewank(dim=4), "
+                f"not {function!r}"
             )
+        several = function.num_objectives > 1
+        if several and hidden_constraints:
+            raise ValueError("hidden_constraints is for a function with one objective")
+        has_outcomes = several or (hasattr(function, "num_constraints") and not hidden_constraints)
         if not 0 <= shift <= 1:
             raise ValueError(f"shift is a share of each side, from 0 to 1, not {shift}")
         with own_mode():
-            reward = _Reward(function)
+            reward = (_Values if has_outcomes else _Reward)(function)
             space = _space(reward.function)
-            self.optimizer, optimum = _summit(reward)
+            self.optimizer, optimum = (
+                (None, test_problems.optimum_of(function)) if has_outcomes else _summit(reward)
+            )
         if shift and (self.optimizer is None or not isinstance(space, Box)):
             raise ValueError(
                 "shift needs a continuous, unconstrained function with a known optimizer"
             )
-        noise = (function.noise_std or 0.0) if noise is None else noise
-        super().__init__(reward, space, noise, duration=duration)
+        if noise is None:
+            noise = test_problems.noise_of(function) if has_outcomes else function.noise_std or 0.0
+        goals = test_problems.goals_of(function) if has_outcomes else None
+        super().__init__(reward, space, noise, duration=duration, outcomes=goals)
         self.optimum, self.shift = optimum, float(shift)
-        self.can_fail = self.optimum_is_estimate = reward.constrained
+        self.can_fail = reward.constrained or several
+        self.optimum_is_estimate = self.can_fail and optimum is not None
 
     def draw(self, stream: Stream) -> Problems:
+        if self.outcomes is not None:
+            return Problems(self, stream)
         return _Shifted(self, stream) if self.shift else _Unshifted(self, stream)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.space}, noise={self.noise}, shift={self.shift})"
+        last = f"shift={self.shift}" if self.outcomes is None else f"outcomes={self.outcomes}"
+        return f"{type(self).__name__}({self.space}, noise={self.noise}, {last})"
 
 
 class _Reward:
@@ -78,15 +103,17 @@ class _Reward:
         self.constrained = hasattr(function, "num_constraints")
         self._copies: dict[torch.device, Any] = {}
 
-    def __call__(self, x: Any) -> Float[Tensor, "..."]:
+    def __call__(self, x: Any) -> Any:
         x = as_double(x, "x")
         if x.shape[-1:] != (self.function.dim,):
             raise ValueError(f"x must have shape [..., {self.function.dim}], not {list(x.shape)}")
         if x.device not in self._copies:
             with torch.inference_mode(False):
                 self._copies[x.device] = copy.deepcopy(self.function).to(x.device)
+        return self._at(self._copies[x.device], x)
+
+    def _at(self, function: Any, x: Float[Tensor, "... d"]) -> Any:
         # The public methods check the bounds, which makes a GPU wait.
-        function = self._copies[x.device]
         reward = self.sign * function._evaluate_true(x)
         if self.constrained:
             return reward.where((function._evaluate_slack_true(x) >= 0).all(-1), torch.nan)
@@ -94,6 +121,16 @@ class _Reward:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_copies": {}}
+
+
+class _Values(_Reward):
+    def __init__(self, function: Any) -> None:
+        super().__init__(function)
+        self.names = list(test_problems.goals_of(function))
+
+    def _at(self, function: Any, x: Float[Tensor, "... d"]) -> dict[str, Float[Tensor, "..."]]:
+        values = test_problems.values_of(function, x.reshape(-1, function.dim))
+        return {name: own.view(x.shape[:-1]) for name, own in zip(self.names, values, strict=True)}
 
 
 class _Unshifted(Problems):
@@ -161,10 +198,10 @@ def _summit(reward: _Reward) -> tuple[Float[Tensor, " d"] | None, float | None]:
 
 
 def _build(name: str, **arguments: Any) -> Any:
-    from botorch.test_functions import synthetic
+    from botorch.test_functions import multi_objective, synthetic
 
     with CPU:
-        return getattr(synthetic, name)(**arguments)
+        return (vars(synthetic) | vars(multi_objective))[name](**arguments)
 
 
 class _Fixed(BoTorchFunction):
@@ -285,4 +322,31 @@ NAMED: dict[str, Callable[..., Env]] = {
     "shekel": Shekel,
     "sixhumpcamel": SixHumpCamel,
     "styblinskitang4": partial(StyblinskiTang, 4),
+}
+
+
+def _problem(name: str, **arguments: Any) -> Callable[..., Env]:
+    def make(noise: float | Mapping[str, float] = 0.0, *, duration: Duration = 1.0) -> Env:
+        return BoTorchFunction(_build(name, **arguments), noise, duration=duration)
+
+    return make
+
+
+# Each takes `noise` and `duration`.
+NAMED_WITH_OUTCOMES: dict[str, Callable[..., Env]] = {
+    "constrainedhartmann6": _problem("ConstrainedHartmann"),
+    "gramacy": _problem("ConstrainedGramacy"),
+    "pressurevessel": _problem("PressureVessel"),
+    "speedreducer": _problem("SpeedReducer"),
+    "spring": _problem("TensionCompressionString"),
+    "weldedbeam": _problem("WeldedBeamSO"),
+    "branincurrin": _problem("BraninCurrin"),
+    "carsideimpact": _problem("CarSideImpact"),
+    "dtlz2": _problem("DTLZ2", dim=5),
+    "vehiclesafety": _problem("VehicleSafety"),
+    "zdt1": _problem("ZDT1", dim=5),
+    "c2dtlz2": _problem("C2DTLZ2", dim=5),
+    "constrainedbranincurrin": _problem("ConstrainedBraninCurrin"),
+    "discbrake": _problem("DiscBrake"),
+    "osy": _problem("OSY"),
 }
