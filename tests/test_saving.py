@@ -171,25 +171,19 @@ def test_state_from_a_release_with_another_model_is_not_trusted(change, tmp_path
     torch.testing.assert_close(loaded.predict(x), refitted.predict(x))
 
 
-@pytest.mark.parametrize(
-    ("version", "settings"),
-    [
-        (1, (True, False, tb.UCB(alpha=1.5), tb.GP())),
-        (2, (False, True, tb.FindBest(), tb.GP(likelihood="bernoulli"))),
-    ],
-)
-def test_the_file_of_each_format_opens_whole(version, settings):
-    expected = json.loads((STORED / f"bandit-{version}.json").read_text(encoding="utf-8"))
-    bandit = tb.Bandit.load(STORED / f"bandit-{version}.safetensors")
+def test_the_file_of_format_1_opens_whole():
+    expected = json.loads((STORED / "bandit-1.json").read_text(encoding="utf-8"))
+    bandit = tb.Bandit.load(STORED / "bandit-1.safetensors")
     assert (repr(bandit.space), bandit.seed) == (repr(MIXED), 5)
-    assert (bandit.minimize, bandit.repeats, bandit.policy, bandit.gp) == settings
+    settings = bandit.minimize, bandit.repeats, bandit.policy, bandit.gp
+    assert settings == (True, False, tb.UCB(alpha=1.5), tb.GP())
     history = bandit.history()
     assert list(history) == list(expected)
     for name, values in expected.items():
         assert list(map(str, history[name].astype(object).fillna("nan"))) == values
     done = history[history.state == "done"]
     mean = bandit.predict(done.astype(object).where(done.notna(), None)).mean
-    assert np.corrcoef(mean, done.reward / done.get("count", 1))[0, 1] > 0.9
+    assert np.corrcoef(mean, done.reward)[0, 1] > 0.9
     (trial,) = bandit.pending
     bandit.tell(trial, 1.0)
     assert bandit.ask().id == len(history)
@@ -236,8 +230,8 @@ def test_a_changed_number_is_refused(saved):
 def test_a_newer_file_and_a_foreign_one_are_refused(saved):
     with safe_open(saved, "np") as file:
         metadata = file.metadata()
-    save_file(load_file(saved), saved, metadata | {"version": "4"})
-    with pytest.raises(ValueError, match="version 4, from a newer torchbandit"):
+    save_file(load_file(saved), saved, metadata | {"version": "3"})
+    with pytest.raises(ValueError, match="version 3, from a newer torchbandit"):
         tb.Bandit.load(saved)
     save_file({"weight": np.zeros(3)}, saved)
     with pytest.raises(ValueError, match="not a saved bandit"):

@@ -95,6 +95,30 @@ def test_a_long_test_replaces_yesterdays_backup(tmp_path):
     assert tb.ABTest.load(tmp_path / "backup").visitors == {"A": 1000, "B": 1}
 
 
+def test_a_fleets_backup_gives_way_only_to_all_its_results(tmp_path):
+    def fleet(*rewards):
+        bandit = tb.Bandit(tb.Arms(3), problems=2)
+        bandit.tell(bandit.begin([0, 1]), [1.0, 2.0])
+        for reward in rewards:
+            bandit.tell(bandit.begin([2], problems=[1]), [reward])
+        return bandit
+
+    for rewards in ([], [3.0], [3.0, 4.0]):
+        fleet(*rewards).save(tmp_path / "backup")
+    for rewards in ([], [3.0], [3.0, 5.0, 6.0]):
+        with pytest.raises(FileExistsError, match="holds results"):
+            fleet(*rewards).save(tmp_path / "backup")
+
+
+def test_a_bandit_on_a_new_space_takes_over_the_file(tmp_path):
+    bandit = tb.Bandit(tb.Arms(["B", "C"]))
+    bandit.observe(["B"], [1.0])
+    bandit.save(tmp_path / "bandit")
+    bandit.with_space(tb.Arms(["A", "B", "C"])).save(tmp_path / "bandit")
+    with pytest.raises(FileExistsError, match="another writer"):
+        bandit.save(tmp_path / "bandit")
+
+
 def test_a_backup_with_a_pending_trial_gives_way_to_its_result(tmp_path):
     bandit = tb.Bandit(tb.Box([0], [1]))
     bandit.ask(2)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -20,6 +20,7 @@ from torchbandit.spaces.base import Domain
 from torchbandit.spaces.box import Box
 from torchbandit.spaces.mixed import Space
 from torchbandit.spaces.parameters import Choice
+from torchbandit.storage import recipes
 
 Arrays = dict[str, np.ndarray]
 
@@ -34,6 +35,13 @@ MOST_LISTED = 1024
 
 class NotStoredError(ValueError):
     """A description names an object that its owner must supply."""
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """Stands in a description for an object that its owner has supplied."""
+
+    value: Any
 
 
 def describe(value: Any, whole: bool = False) -> Any:
@@ -69,16 +77,18 @@ def _describe(value: Any, parents: tuple[int, ...] | None) -> Any:
         dtype = str(value.dtype).removeprefix("torch.")
         return {"tensor": describe(value.tolist()), "dtype": dtype}
     if parents is None:
-        return {"object": _name(value)}
+        return _describe_learned(value) or {"object": _name(value)}
     if (contents := _contents(value)) is not None:
         return {"object": _name(value) if isinstance(value, Domain) else kind.__name__} | contents
-    given = {name: inner(item) for name, item in _attributes(value).items()}
+    given = {name: inner(item) for name, item in attributes(value).items()}
     name = getattr(value, "__qualname__", kind.__qualname__)
     return {"object" if _is_library(value) else "code": name, "fields": given}
 
 
 def build(description: Any) -> Any:
     match description:
+        case Supplied(value):
+            return value
         case {"float": text}:
             return float(text)
         case {"list": items}:
@@ -93,6 +103,11 @@ def build(description: Any) -> Any:
             return kind(**{field: build(value) for field, value in given.items()})
         case {"tensor": values, "dtype": dtype}:
             return torch.tensor(build(values), dtype=getattr(torch, dtype), device="cpu")
+        case {"learned": recipe}:
+            try:
+                return recipes.assemble(build(recipe))
+            except (recipes.NoRecipeError, TypeError, AttributeError) as error:
+                raise NotStoredError(f"a module that this GPyTorch cannot make ({error})") from None
         case {"object": name} | {"class": name} | {"code": name}:
             raise NotStoredError(name)
     return description
@@ -144,6 +159,18 @@ def is_space(space: Domain, description: dict[str, Any], arrays: Arrays) -> bool
     )
 
 
+def _describe_learned(value: Any) -> dict[str, Any] | None:
+    """A module that the library has trained, if it comes back from its recipe the same."""
+    if not recipes.is_learned(value):
+        return None
+    try:
+        recipe = recipes.recipe_of(value)
+        same = describe(recipes.assemble(recipe), whole=True) == describe(value, whole=True)
+    except (recipes.NoRecipeError, AttributeError):
+        return None
+    return {"learned": describe(recipe)} if same else None
+
+
 def _class(name: str) -> type | None:
     for home in map(import_module, filter(find_spec, HOMES)):
         kind: Any = getattr(home, name) if name in home.__all__ and name not in RESULTS else None
@@ -184,7 +211,7 @@ def _is_library(value: Any) -> bool:
     return str(module).partition(".")[0] in LIBRARIES
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes(value: Any) -> dict[str, Any]:
     """What an object was made with. Private attributes are caches, except in a torch module.
 
     In a user's own class they may be anything, such as a log, so there only the attributes that
@@ -200,16 +227,16 @@ def _attributes(value: Any) -> dict[str, Any]:
         makers = [vars(base).get("__init__") for base in kind.__mro__]
         names = [name for make in filter(isfunction, makers) for name in signature(make).parameters]
         names = [name for name in names if not isinstance(own.get(name, []), list | dict)]
-    attributes = {name: own[name] for name in names}
+    found = {name: own[name] for name in names}
     if isinstance(value, torch.nn.Module):
-        attributes.pop("training", None)
-        attributes |= value._parameters | value._buffers | value._modules
+        found.pop("training", None)
+        found |= value._parameters | value._buffers | value._modules
         fixed = [name for name, part in value.named_parameters() if not part.requires_grad]
-        attributes["fixed_parameters"] = fixed
+        found["fixed_parameters"] = fixed
         # A prior comes with the function that says what it is a prior of.
-        attributes |= {f"{name}_of": prior[1] for name, prior in own.get("_priors", {}).items()}
-        attributes |= {"transform": own["_transform"]} if "_transform" in own else {}
-    return attributes
+        found |= {f"{name}_of": prior[1] for name, prior in own.get("_priors", {}).items()}
+        found |= {"transform": own["_transform"]} if "_transform" in own else {}
+    return found
 
 
 def _describe_frame(frame: Any) -> tuple[list[dict[str, Any]], Arrays]:

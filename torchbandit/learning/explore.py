@@ -16,6 +16,7 @@ from torchbandit.policies.base import Policy
 from torchbandit.protocols import Posterior
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Actions
+from torchbandit.storage.recipes import mark_learned
 from torchbandit.study.rollout import Rollout
 from torchbandit.tensors import DOUBLE, as_count, own_mode
 
@@ -33,6 +34,7 @@ class AlphaSchedule(torch.nn.Module):
             raise ValueError(f"alpha must be positive and finite, not {alpha}")
         start = torch.full((as_count(knots, "knots", least=2),), math.log(alpha), dtype=DOUBLE)
         self.log_alpha = torch.nn.Parameter(start)
+        mark_learned(self)
 
     def forward(self, t: int) -> Float[Tensor, ""]:
         spans = len(self.log_alpha) - 1

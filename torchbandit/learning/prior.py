@@ -18,6 +18,7 @@ from torchbandit.gp.model import GP
 from torchbandit.learning.condition import condition
 from torchbandit.learning.deep_kernel import DeepMean
 from torchbandit.spaces.base import Domain
+from torchbandit.storage.recipes import mark_learned
 from torchbandit.streams import Stream
 from torchbandit.tensors import CPU, DOUBLE, as_count, as_double
 
@@ -90,6 +91,8 @@ def learn_prior(
         optimizer.zero_grad()
         for part, value in zip(free, kept, strict=True):
             part.data = value
+    mark_learned(kernel)
+    mark_learned(mean)
     return GP(kernel, mean, log_noise.exp().item(), learn=False)
 
 

@@ -262,9 +262,11 @@ class Bandit:
             fill: For each new parameter, the value that it had in all past trials.
             model, design: In place of this bandit's, where those suit only its own space.
         """
-        return self._of(
+        bandit = self._of(
             partial(translated, self._fleet, space, fill or {}, model=model, design=design)
         )
+        bandit._revisions = copy(self._revisions)
+        return bandit
 
     def predict(self, x: Any = None, *, context: Any = None, problems: Any = None) -> Any:
         """The expected reward at `x` `[m, d]`, or on all arms, in the user's units.
@@ -369,15 +371,23 @@ class Bandit:
         design: Design | None = None,
         contexts: Domain | None = None,
         device: str | torch.device | None = None,
+        same_order: bool = False,
     ) -> "Bandit":
         """Open a saved bandit, on any device.
 
         A file holds no code, so supply again a `policy`, `model`, `design`, `space` or `contexts`
         that has your own classes or functions in it. The first three may differ from those saved.
+        Options that share a name, such as lambdas, are known by their content, unless you vouch
+        with `same_order` that they are in the order in which they were saved.
+
+        Raises:
+            ValueError: The file is damaged or is not a bandit, a part must be supplied, or the
+                space or contexts supplied are not those saved.
         """
         snapshot = Snapshot.read(path)
-        parts = snapshot.parts(space=space, policy=policy, model=model, design=design)
-        bandit = cls._from(snapshot, parts | {"contexts": contexts}, device)
+        spaces = snapshot.spaces(same_order, space=space, contexts=contexts)
+        parts = snapshot.parts(policy=policy, model=model, design=design)
+        bandit = cls._from(snapshot, spaces | parts, device)
         bandit._revisions.note(path, snapshot.revision)
         return bandit
 
@@ -518,7 +528,7 @@ class Bandit:
     def _from(
         cls, snapshot: Snapshot, parts: dict[str, Any], device: str | torch.device | None
     ) -> "Bandit":
-        fresh = cls(**parts | resume.arguments(snapshot, parts.get("contexts")), device=device)
+        fresh = cls(**parts | resume.arguments(snapshot), device=device)
         return cls._of(partial(resume.restored, fresh._fleet, snapshot))
 
     @_exclusive

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from torchbandit.descriptions import describe_space
+from torchbandit.live.options import stored_space
 from torchbandit.live.shapes import Shapes, cells_by_name
 from torchbandit.spaces.base import Domain
 from torchbandit.spaces.box import Box
@@ -102,7 +102,7 @@ class Contexts:
 
     def described(self) -> dict[str, Any]:
         if self.declared is not None:
-            return {"space": describe_space(self.declared)[0]}
+            return {"space": stored_space(self.declared)[0]}
         return {"names": list(self.names), "levels": [list(own) for own in self.levels]}
 
     @staticmethod

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchbandit.descriptions import Arrays, NotStoredError, build, build_space, describe, is_space
+from torchbandit.descriptions import Arrays, build, describe
 from torchbandit.live import readings
 from torchbandit.live.cohort import Cohort, Forms
 from torchbandit.live.contexts import Contexts
@@ -17,7 +17,6 @@ from torchbandit.live.progress import Progress, rewarded, rows_of
 from torchbandit.live.saving import Snapshot
 from torchbandit.live.settings import Settings
 from torchbandit.spaces.arms import Arms
-from torchbandit.spaces.base import Domain
 from torchbandit.streams import Batch
 
 SETTINGS = ("seed", "minimize", "repeats")
@@ -46,25 +45,14 @@ def snapshot_of(fleet: Fleet) -> Snapshot:
     return Snapshot(described, arrays, _to_arrays(fleet, records), engine)
 
 
-def arguments(snapshot: Snapshot, contexts: Domain | None) -> dict[str, Any]:
-    """Those of a `Bandit` besides its parts. The user may have supplied `contexts` again."""
+def arguments(snapshot: Snapshot) -> dict[str, Any]:
+    """Those of a `Bandit` besides its parts."""
     described = snapshot.settings
     first, total = described.get("batch", (0, described["problems"] or 1))
     size = 1 if described["problems"] is None else total
-    saved = described.get("contexts", {}).get("space")
-    if contexts is not None and (saved is None or not is_space(contexts, saved, {})):
-        raise ValueError(f"the saved bandit has other contexts than {contexts}: {saved!s:.2000}")
-    try:
-        contexts = build_space(saved, {}) if saved and contexts is None else contexts
-    except NotStoredError as error:
-        raise ValueError(
-            f"the saved bandit's contexts need {error!s:.200}, and a file holds no code: "
-            "supply them again with Bandit.load(path, contexts=...)"
-        ) from None
     return {name: described[name] for name in SETTINGS} | {
         "problems": described["problems"] and size,
         "outcomes": build(described.get("outcomes")),
-        "contexts": contexts,
         "_batch": Batch(range(first, first + size), total),
     }
 

@@ -2,25 +2,23 @@
 
 import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from torchbandit.descriptions import Arrays, NotStoredError, build, build_space, is_space
+from torchbandit.descriptions import Arrays, NotStoredError, build, build_space
 from torchbandit.files import FilePath, located, write_atomically
+from torchbandit.live import options
 from torchbandit.live.ledger import Status
 from torchbandit.spaces.base import Domain
 from torchbandit.storage import array_files
 
-FORMAT, VERSION = "torchbandit.Bandit", 3
+FORMAT, VERSION = "torchbandit.Bandit", 2
 GROUPS = ("space", "trials", "engine")
-# The arrays of a trial that are settled only when it is told.
-TOLD = ("state", "reward", "noise", "count")
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ class Snapshot:
         with _as_bandit(path):
             arrays, header = array_files.read_unchecked(path)
         revision = header.get("crc32", "")
-        if _version(path, header) >= 3:
+        if _version(path, header) > 1:
             arrays, header = array_files.checked(path, arrays, header)
         elif revision != _early_checksum(header.get("settings", ""), arrays):
             raise ValueError(f"{path} is damaged: its content does not match its checksum")
@@ -76,43 +74,72 @@ class Snapshot:
         return header.get("crc32", "")
 
     def covers(self, path: Path) -> bool:
-        """Whether the file's trials are the first of these, with the same results where told."""
-        stored = Snapshot.read(path).trials
-        if not (count := len(stored["state"])):
+        """Whether this has every trial of the file's, with the same results where told."""
+        stored, own = _by_record(Snapshot.read(path).trials), _by_record(self.trials)
+        if not len(stored["key"]):
             return True
-        told = stored["state"] != Status.PENDING
-        for name in stored.keys() - {"stamp"}:
-            if name not in self.trials or self.trials[name][:count].shape != stored[name].shape:
-                return False
-            where = told if name in TOLD else ...
-            own = self.trials[name][:count]
-            if not np.array_equal(own[where], stored[name][where], equal_nan=True):
+        _, found, places = np.intersect1d(stored["key"], own["key"], return_indices=True)
+        if len(found) < len(stored["key"]):
+            return False
+        told = stored["state"][found] != Status.PENDING
+        for name in stored:
+            # A stamp stays when a pending trial is told with another action.
+            rows = ~told if name == "stamp" else told
+            before, now = stored[name][found[rows]], own[name][places[rows]]
+            if not np.array_equal(before, now, equal_nan=True):
                 return False
         return True
 
-    def parts(self, **supplied: Any) -> dict[str, Any]:
-        """The `space`, `policy`, `model` and `design`: as supplied or, for None, as stored."""
-        space: Domain | None = supplied["space"]
-        if space is not None and not is_space(space, self.settings["space"], self.space):
-            raise ValueError(
-                f"the saved bandit has a different space from {space}: "
-                f"{json.dumps(self.settings['space']):.2000}"
-            )
-        builders: dict[str, Callable[[Any], Any]] = {
-            "space": partial(build_space, arrays=self.space),
-            "policy": build,
-            "model": build,
-            "design": build,
+    def has_space(self, space: Domain) -> bool:
+        return options.is_stored(space, self.settings["space"], self.space)
+
+    def spaces(self, same_order: bool, **supplied: Domain | None) -> dict[str, Domain | None]:
+        """The `space` and the `contexts`: as supplied, if they are those saved, or as stored."""
+        saved = {
+            "space": (self.settings["space"], self.space),
+            "contexts": (self.settings.get("contexts", {}).get("space"), {}),
         }
-        for name in (name for name in builders if supplied[name] is None):
-            try:
-                supplied[name] = builders[name](self.settings.get(name))
-            except NotStoredError as error:
+        for name, (description, arrays) in saved.items():
+            if (space := supplied[name]) is None:
+                with _asking_for(name):
+                    supplied[name] = description and build_space(description, arrays)
+            elif description is None or not options.is_stored(space, description, arrays):
+                other = "a different space" if name == "space" else "other contexts"
                 raise ValueError(
-                    f"the saved bandit's {name} needs {error!s:.200}, and a file holds no code: "
-                    f"supply it again with Bandit.load(path, {name}=...)"
-                ) from None
+                    f"the saved bandit has {other} than {space!s:.2000}: "
+                    f"{json.dumps(description):.2000}"
+                )
+            elif not same_order:
+                options.require_same_order(space, description)
         return supplied
+
+    def parts(self, **supplied: Any) -> dict[str, Any]:
+        """The `policy`, `model` and `design`: as supplied or, for None, as stored."""
+        for name in (name for name, part in supplied.items() if part is None):
+            with _asking_for(name):
+                supplied[name] = build(self.settings.get(name))
+        return supplied
+
+
+def _by_record(trials: Arrays) -> Arrays:
+    """With one row for a trial in a problem, and a `key` made of their numbers."""
+    trial, problem = np.indices(trials["state"].shape)
+    rest = dict(trials)
+    key = rest.pop("trial", trial) * 2**32 + rest.pop("problem", problem)
+    return {
+        name: own.reshape(key.size, *own.shape[2:]) for name, own in (rest | {"key": key}).items()
+    }
+
+
+@contextmanager
+def _asking_for(name: str) -> Iterator[None]:
+    try:
+        yield
+    except NotStoredError as error:
+        raise ValueError(
+            f"the saved bandit's {name} needs {error!s:.200}, and a file holds no code: "
+            f"supply it again with Bandit.load(path, {name}=...)"
+        ) from None
 
 
 @contextmanager
@@ -125,7 +152,7 @@ def _as_bandit(path: Path) -> Iterator[None]:
 
 def _version(path: Path, header: dict[str, str]) -> int:
     version = header.get("version", "")
-    if header.get("format") != FORMAT or not version.isdecimal():
+    if header.get("format") != FORMAT or not version.isdecimal() or not int(version):
         raise ValueError(f"{path} is not a saved bandit")
     if int(version) > VERSION:
         raise ValueError(
@@ -136,7 +163,7 @@ def _version(path: Path, header: dict[str, str]) -> int:
 
 
 def _early_checksum(text: str, arrays: Arrays) -> str:
-    """That of versions 1 and 2."""
+    """That of version 1."""
     total = zlib.crc32(text.encode())
     for name in sorted(arrays):
         total = zlib.crc32(arrays[name].tobytes(), zlib.crc32(name.encode(), total))

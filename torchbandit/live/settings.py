@@ -7,12 +7,13 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from torchbandit.descriptions import Arrays, describe_space
+from torchbandit.descriptions import Arrays
 from torchbandit.designs import Design
 from torchbandit.engine import Engine
 from torchbandit.gp.model import GP
 from torchbandit.live.contexts import Contexts
 from torchbandit.live.ledger import Numbers, record_type
+from torchbandit.live.options import stored_space
 from torchbandit.outcomes.goals import Outcomes
 from torchbandit.policies.base import Policy
 from torchbandit.policies.memory import private_copy
@@ -95,7 +96,7 @@ class Settings:
 
     @cached_property
     def space_description(self) -> tuple[dict[str, object], Arrays]:
-        return describe_space(self.space)
+        return stored_space(self.space)
 
     def _moved(self, engine: Engine, batch: Batch) -> Engine:
         """Most of the time to build an engine goes into its model, which any problems can share."""
