@@ -89,6 +89,15 @@ def test_while_everything_fails_no_action_is_repeated():
     assert not bandit.history().duplicated(["problem", "x0", "x1"]).any()
 
 
+def test_while_everything_fails_the_search_covers_more_than_random_points_would():
+    bandit = tb.Bandit(SQUARE, problems=4)
+    run(bandit, 50, lambda x, _: x[:, 0] * math.nan)
+    x = bandit.history()[["x0", "x1"]].to_numpy().reshape(50, 4, 2)
+    centres = torch.cartesian_prod(*[torch.linspace(0.1, 0.9, 9)] * 2).numpy()[:, None, None]
+    # A square of 4% holds one of 50 uniform points with probability 0.87.
+    assert (abs(x - centres) < 0.1).all(-1).any(1).mean() > 0.87
+
+
 @pytest.mark.parametrize("diverged", range(8))
 def test_maximize_finds_it_after_a_diverged_trial(diverged):
     calls = count()

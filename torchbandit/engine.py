@@ -24,6 +24,7 @@ from torchbandit.policies import memory
 from torchbandit.policies.base import Policy
 from torchbandit.protocols import Context, Model, ModelState, Posterior, Predictor
 from torchbandit.score import Points, Values
+from torchbandit.search.blind import spread_out
 from torchbandit.search.recommend import recommend
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Actions, Domain
@@ -186,6 +187,8 @@ class Engine:
                 "choose must return tb.Actions, with their arm numbers on a finite space, as "
                 f"round.pick and round.maximize do, not {actions!r}"
             )
+        if round.failures is not None and self._may_be_blind:
+            actions = spread_out(round, actions, ~state.model.posterior.rows.present.any(1))
         kept = memory.checked(round.memory, self.stream.problems)
         return replace(state, asked=state.asked + 1, rounds=state.rounds + 1, memory=kept), actions
 
@@ -323,6 +326,13 @@ class Engine:
             data,
             memory.from_arrays(arrays, self.device),
         )
+
+    @property
+    def _may_be_blind(self) -> bool:
+        """Whether the policy is one of ours that, with no success yet, would climb to the faces."""
+        policy = self.policy
+        climbs = policy.uses_model and self.space.grid is None
+        return climbs and memory.is_ours(policy) and not policy.is_safe
 
     def _turn(self, state: State) -> int:
         return state.rounds if self.design.counts_observations else state.asked
