@@ -6,6 +6,7 @@ import random
 import threading
 import weakref
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
+from decimal import Decimal
 from itertools import count
 
 import numpy as np
@@ -49,7 +50,7 @@ def test_minimize_and_maximize_mirror_each_other(device):
     for found in (low, low.predicted):
         assert found.x.tolist() == pytest.approx([0.3, 0.7], abs=0.03)
     assert len(low.history()) == 25
-    assert not low.interrupted
+    assert (low.stopped, low.interrupted, low.trials) == ("rounds", False, 25)
 
 
 def test_a_space_gives_keywords():
@@ -74,13 +75,17 @@ def test_a_space_gives_keywords():
 )
 def test_each_kind_of_arms(arms, reward):
     assert tb.maximize(reward, arms, rounds=3, **QUIET).arm == 1
+    assert tb.maximize(reward, arms, rounds=1, start=[2], **QUIET).arm == 2
 
 
-def test_no_action_is_run_twice_until_all_have_been():
+def test_no_action_is_run_twice_unless_repeats_are_allowed():
     space = tb.Space(a=tb.Int(1, 4), b=tb.Choice(["x", "y", "z"]))
-    history = tb.minimize(lambda a, b: a, space, rounds=20, **QUIET).history()
-    assert len(history) == 20
-    assert not history[:12].duplicated(["a", "b"]).any()
+    with ThreadPoolExecutor(5) as pool:
+        for executor in (None, pool):
+            result = tb.minimize(lambda a, b: a, space, 20, executor=executor, **QUIET)
+            assert (result.stopped, result.trials) == ("exhausted", 12)
+            assert not result.history().duplicated(["a", "b"]).any()
+    assert tb.minimize(lambda a, b: a, space, 14, repeats=True, **QUIET).trials == 14
     corner = tb.minimize(lambda x: x.sum(), SQUARE, rounds=25, **QUIET)
     assert corner.value == 0
     assert not corner.history().duplicated(["x0", "x1"]).any()
@@ -99,8 +104,12 @@ def test_the_objective_may_train_and_overwrite_its_argument():
 
 
 def test_the_bar_shows_the_best_so_far(capsys):
-    result = tb.minimize(raising(ValueError(), lambda call: call == 2), SQUARE, rounds=6)
+    result = tb.minimize(
+        raising(ValueError(), lambda call: call == 2), SQUARE, rounds=6, progress=True
+    )
     assert f"best {result.value:.6g}, 1 failed" in capsys.readouterr().err.split("\r")[-1]
+    tb.minimize(bowl, SQUARE, rounds=2)
+    assert not capsys.readouterr().err
 
 
 def test_an_error_is_recorded_and_its_frames_are_freed():
@@ -119,21 +128,64 @@ def test_an_error_is_recorded_and_its_frames_are_freed():
     assert set(history.message[:3]) == {"MemoryError: out of memory"}
 
 
-@pytest.mark.parametrize(("rounds", "calls"), [(500, 10), (3, 3)])
-def test_an_objective_that_always_raises_stops_early_with_its_traceback(rounds, calls):
-    with pytest.raises(RuntimeError, match=f"all {calls} trials.*KeyError: 'typo'") as caught:
-        tb.minimize(lambda x: {}["typo"], SQUARE, rounds, **QUIET)
-    assert isinstance(caught.value.__cause__, KeyError)
-    assert caught.value.__cause__.__traceback__.tb_next.tb_frame.f_code.co_name == "<lambda>"
+@pytest.mark.parametrize(
+    ("objective", "error", "calls"),
+    [
+        (lambda x: undefined, NameError, 10),
+        (lambda x: __import__("not_installed"), ModuleNotFoundError, 10),
+        (lambda x, y: 0, TypeError, 10),
+        (lambda x: {}["typo"], KeyError, 14),
+        (lambda x: None + 1, TypeError, 14),
+    ],
+)
+def test_only_an_error_that_no_setting_causes_ends_a_failing_run_early(objective, error, calls):
+    with pytest.raises(RuntimeError, match=f"all {calls} trials.*{error.__name__}") as caught:
+        tb.minimize(objective, SQUARE, 14, **QUIET)
+    assert isinstance(caught.value.__cause__, error)
+    assert caught.value.__cause__.__traceback__ is not None
+
+
+def test_a_run_in_which_all_fail_leaves_its_rounds_to_the_mended_script(tmp_path):
+    with pytest.raises(RuntimeError, match=r"all 4 trials.*returned nan"):
+        tb.minimize(lambda x: math.nan, SQUARE, 4, checkpoint=tmp_path / "run", **QUIET)
+    result = tb.minimize(bowl, SQUARE, 4, checkpoint=tmp_path / "run", **QUIET)
+    assert list(result.history().state) == ["cancelled"] * 4 + ["done"] * 4
+
+
+def test_a_mostly_failing_space_is_searched_to_the_end(capsys):
+    def objective(x):
+        if not (0.05 < x[0] < 0.25 and 0.62 < x[1] < 0.82):
+            raise MemoryError("too large")
+        return bowl(x)
+
+    failing = [[0.5 + step / 30, 0.1] for step in range(12)]
+    result = tb.minimize(objective, SQUARE, 60, start=failing, **QUIET)
+    assert (result.trials, result.feasible) == (60, True)
+    assert "all 10 trials so far have failed" in capsys.readouterr().err
+
+
+def test_a_resumed_run_goes_on_through_failures_if_an_old_trial_still_works(tmp_path):
+    options = {"checkpoint": tmp_path / "run", **QUIET}
+    known = tb.minimize(bowl, SQUARE, 1, **options).x
+    result = tb.minimize(lambda x: 0 if x.equal(known) else math.nan, SQUARE, 14, **options)
+    assert list(result.history().state) == ["done"] + ["failed"] * 13
 
 
 @pytest.mark.parametrize(
-    ("value", "message"),
-    [(math.nan, "returned nan"), (None, "one number"), ([1, 2], "one number"), ("a", "numbers")],
+    "value",
+    [None, [1, 2], "0.5", {"loss": 1}, torch.ones(2), np.ones((2, 1)), 1j, torch.tensor(1j)],
 )
-def test_an_objective_that_never_gives_a_number_stops_early(value, message):
-    with pytest.raises(RuntimeError, match=message):
-        tb.minimize(lambda x: value, SQUARE, **QUIET)
+def test_a_value_of_the_wrong_type_is_an_error_at_the_first_trial(value, tmp_path):
+    with pytest.raises(TypeError, match="must return one number"):
+        tb.minimize(lambda x: value, SQUARE, checkpoint=tmp_path / "run", **QUIET)
+    assert list(tb.Bandit.load(tmp_path / "run").history().state) == ["pending"]
+
+
+def test_after_a_success_a_wrong_type_costs_only_its_trial():
+    values = iter([np.float32(3), None, torch.ones(1, 1), [2], Decimal(4), np.ma.masked])
+    history = tb.minimize(lambda x: next(values), SQUARE, 6, **QUIET).history()
+    assert history.reward.fillna(0).tolist() == [3, 0, 1, 2, 4, 0]
+    assert "not None" in history.message[1]
 
 
 def test_a_broken_restart_spends_none_of_the_budget(tmp_path):
@@ -169,7 +221,9 @@ def test_ctrl_c_before_any_result_is_raised():
     ("tune", "space", "seed", "message"),
     [
         (tb.maximize, SQUARE, 0, "minimize=True, not False"),
-        (tb.minimize, tb.Box([0, 0], [1, 2]), 0, "different space"),
+        (tb.minimize, tb.Box([0, 0], [1, 0.01]), 0, "different space.*outside"),
+        (tb.minimize, tb.Box([0, 0, 0], [1, 1, 1]), 0, "different space"),
+        (tb.minimize, SPACE, 0, "different space"),
         (tb.minimize, SQUARE, 1, "seed=0, not 1"),
     ],
 )
@@ -179,6 +233,25 @@ def test_the_checkpoint_of_another_run_is_refused(tune, space, seed, message, tm
     with pytest.raises(ValueError, match=message):
         tune(bowl, space, 6, seed, checkpoint=tmp_path / "run", **QUIET)
     assert (tmp_path / "run").read_bytes() == content
+
+
+def test_a_checkpoint_goes_on_in_a_wider_space(tmp_path):
+    def powers(*exponents):
+        return tb.Choice([lambda v, k=k: v**k for k in exponents])
+
+    def objective(a, b, g):
+        return (g(a) - 9) ** 2 + len(b)
+
+    options = {"checkpoint": tmp_path / "run", **QUIET}
+    narrow = tb.Space(a=tb.Real(1, 1.5), b=tb.Choice(["xx", "yyy"]), g=powers(1, 2))
+    wide = tb.Space(g=powers(3, 2, 1), b=tb.Choice(["z", "yyy", "xx"]), a=tb.Real(0, 4))
+    before = tb.minimize(objective, narrow, 6, **options).history()
+    for rounds in (12, 20):
+        result = tb.minimize(objective, wide, rounds, **options)
+    after = result.history()
+    assert after[["a", "b", "reward"]][:6].equals(before[["a", "b", "reward"]])
+    assert [objective(row.a, row.b, row.g) for row in after.itertuples()] == list(after.reward)
+    assert (len(after), result.params["a"] > 1.5) == (20, True)
 
 
 def test_a_file_that_is_no_checkpoint_is_left_alone(tmp_path):
@@ -274,6 +347,15 @@ def test_a_dask_client():
     ("arguments", "error", "message"),
     [
         ({"rounds": 0}, ValueError, "rounds must be"),
+        ({"rounds": None}, ValueError, "needs another limit"),
+        ({"seconds": 0}, ValueError, "seconds must be positive"),
+        ({"target": math.nan}, ValueError, "target must be a number"),
+        ({"patience": 0.5}, ValueError, "patience must be"),
+        ({"callback": []}, TypeError, "callback must be"),
+        ({"timeout": 3}, TypeError, "no option 'timeout'.*seconds"),
+        ({"start": [[0.5, 2]]}, ValueError, "start.*outside"),
+        ({"space": SPACE, "start": {"lr": 0.1}}, ValueError, "start.*'lr'"),
+        ({"space": SPACE, "start": {"depth": 9}}, ValueError, "start.*9"),
         ({"workers": 4}, ValueError, "needs an executor"),
         ({"executor": 4}, TypeError, "executor must be"),
         ({"space": {"a": (0, 1)}}, TypeError, "space must be"),

@@ -26,7 +26,7 @@ Arrays = dict[str, np.ndarray]
 
 # A file can have only these built: frozen dataclasses of torchbandit that one of these exports.
 HOMES = ("torchbandit", "torchbandit.schedules", "torchbandit.designs", "torchbandit.parts")
-RESULTS = ("Result", "Run", "Trial")
+RESULTS = ("Run", "Trial")
 # Objects of these packages are known by their class and their attributes. Any other is code.
 LIBRARIES = ("torchbandit", "torch", "gpytorch", "botorch")
 # A whole description gives a digest in place of anything that holds more numbers than this.

@@ -49,23 +49,25 @@ def to_frame(look: Look, confidence: float) -> "pd.DataFrame":
 
 
 def hypervolume(look: Look, reference: Any, confidence: float) -> Any:
-    outcomes = _outcomes(look, "hypervolume")
-    # The front is feasible by the model's probability, so its means need not be checked again.
-    names = [outcomes.names[place] for place in outcomes.objectives]
-    objectives = Outcomes({name: outcomes.goals[name] for name in names})
-    given, front = _reference(names, reference), _front(look, confidence)
-
-    def volume(number: int) -> float:
-        own = front.expected[front.records["problem"] == number]
-        if not len(values := torch.from_numpy(own[:, outcomes.objectives])):
-            return 0.0
-        point = given.where(given.isfinite(), objectives.reference(values))
-        return objectives.hypervolume(values, point)
-
-    volumes = list(map(volume, look.numbers.tolist()))
+    outcomes, front = _outcomes(look, "hypervolume"), _front(look, confidence)
+    volumes = [
+        volume(outcomes, front.expected[front.records["problem"] == number], reference)
+        for number in look.numbers.tolist()
+    ]
     if not look.settings.batched:
         return volumes[0]
     return torch.tensor(volumes, dtype=DOUBLE, device=look.settings.device)
+
+
+def volume(outcomes: Outcomes, front: Float[np.ndarray, "m k"], reference: Any) -> float:
+    """Under points that are known to be feasible, from the `reference` that a user gives."""
+    names = [outcomes.names[place] for place in outcomes.objectives]
+    objectives = Outcomes({name: outcomes.goals[name] for name in names})
+    given = _reference(names, reference)
+    if not len(values := torch.from_numpy(front[:, outcomes.objectives])):
+        return 0.0
+    point = given.where(given.isfinite(), objectives.reference(values))
+    return objectives.hypervolume(values, point)
 
 
 def _front(look: Look, confidence: float) -> Front:

@@ -124,11 +124,9 @@ class Snapshot:
 def _by_record(trials: Arrays) -> Arrays:
     """With one row for a trial in a problem, and a `key` made of their numbers."""
     trial, problem = np.indices(trials["state"].shape)
-    rest = dict(trials)
-    key = rest.pop("trial", trial) * 2**32 + rest.pop("problem", problem)
-    return {
-        name: own.reshape(key.size, *own.shape[2:]) for name, own in (rest | {"key": key}).items()
-    }
+    flat = {name: own.reshape(trial.size, *own.shape[2:]) for name, own in trials.items()}
+    key = flat.pop("trial", trial.ravel()) * 2**32 + flat.pop("problem", problem.ravel())
+    return flat | {"key": key}
 
 
 @contextmanager

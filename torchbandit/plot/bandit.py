@@ -13,11 +13,11 @@ from matplotlib.ticker import MaxNLocator
 
 from torchbandit.live.bandit import Bandit
 from torchbandit.live.ledger import Status
-from torchbandit.live.tune import Result
 from torchbandit.plot import style
 from torchbandit.plot.sides import Side
 from torchbandit.plot.view import View
 from torchbandit.streams import Stream
+from torchbandit.tuning.result import Result
 
 LINE_POINTS, SURFACE_POINTS, RELEVANCE_POINTS = 256, 64, 512
 MOST_SLICES = 24

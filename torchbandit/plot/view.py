@@ -8,10 +8,10 @@ import torch
 from torchbandit.designs import DEFAULT_SIZE
 from torchbandit.live.bandit import Bandit
 from torchbandit.live.ledger import Status
-from torchbandit.live.tune import Result
 from torchbandit.plot.sides import sides_of
 from torchbandit.plot.style import literal
 from torchbandit.policies.thompson import Thompson
+from torchbandit.tuning.result import Result
 
 
 class View:

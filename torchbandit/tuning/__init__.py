@@ -1,0 +1,1 @@
+"""Optimise a function in one call: `minimize`, `maximize` and `optimize`."""

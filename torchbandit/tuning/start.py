@@ -1,0 +1,63 @@
+"""The settings that a user wants tried first."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from torchbandit.designs import Given
+from torchbandit.live.bandit import Bandit
+from torchbandit.live.ledger import Status
+from torchbandit.live.trial import Trial
+from torchbandit.policies.random import Random
+from torchbandit.spaces.base import Domain
+from torchbandit.spaces.mixed import Space
+from torchbandit.streams import Batch, Stream
+from torchbandit.tensors import CPU
+
+# How many random points are tried as the rest of a setting that names only some parameters.
+MOST_DRAWS = 200
+
+
+def start_design(space: Domain, start: Any, seed: int) -> Given:
+    """Its points are complete."""
+    points = Given(start).points
+    points = [points] if isinstance(points, Mapping) else points
+    if isinstance(space, Space) and isinstance(points, list):
+        draws = Bandit(space, Random(), device=CPU, seed=seed)
+        points = [_completed(own, draws) if isinstance(own, Mapping) else own for own in points]
+    return Given(points)
+
+
+def count_inside(space: Domain, design: Given) -> int:
+    """Raises a ValueError for a point that is not in the space."""
+    return len(design.plan(space, Stream.seeded(0, range(1), CPU), Batch(range(1), 1)))
+
+
+def checked(space: Domain, design: Given) -> list[Trial]:
+    size = count_inside(space, design)
+    return Bandit(space, Random(), device=CPU, design=design).ask(size)
+
+
+def unplayed(bandit: Bandit, start: list[Trial]) -> list[Tensor]:
+    """Those that are not in its checkpoint. One listed twice is played twice."""
+    records = bandit._ledger.records
+    played = records["x"][records["status"] != Status.CANCELLED.value]
+    left, points = Counter(map(tuple, played.tolist())), []
+    for trial in start:
+        left[key := tuple(trial.x.tolist())] -= 1
+        points += [trial.x[None]] * (left[key] < 0)
+    return points
+
+
+def _completed(given: Mapping[str, Any], draws: Bandit) -> Mapping[str, Any]:
+    space = draws.space
+    if unknown := [name for name in given if name not in space.names]:
+        raise ValueError(f"it has {unknown[0]!r}, but the parameters are {space.names}")
+    for _ in range(MOST_DRAWS):
+        draws.cancel(trial := draws.ask())
+        with suppress(ValueError):
+            return checked(space, Given([point := trial.params | dict(given)]))[0].params
+    return point
