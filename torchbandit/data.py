@@ -26,7 +26,7 @@ class Data:
     squares  the readings' weighted sum of squares about their mean
     known    1 where the readings came with their own noise variance
     time     the round, for models that forget, and otherwise 0
-    arm      the row of the space's grid, or 0 without one
+    arm      the row of the space's grid, -1 for a point off it, or 0 without one
 
     With k named outcomes, `outcomes` has the same rows for each: outcome j of problem b is its
     problem b · k + j. The `reward` here is then 0, or NaN for a trial that failed.
@@ -42,8 +42,8 @@ class Data:
     ) -> None:
         self._rows = table if isinstance(table, Growing) else Growing(table)
         self.table, self.contexts = self._rows.value, contexts
-        # Whether any row may be `known`, or hold several readings. These spare work, and are kept
-        # on the host so that asking does not wait for a GPU.
+        # Whether any row may be `known` or off the grid, or hold several readings. These spare
+        # work, and are kept on the host so that asking does not wait for a GPU.
         self.any_known, self.any_merged = any_known, any_merged
         self.n, self.outcomes = self.table.shape[1], outcomes
 

@@ -18,8 +18,9 @@ from torch import Tensor
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Domain
 from torchbandit.spaces.box import Box
+from torchbandit.spaces.constraints import Forbid
 from torchbandit.spaces.mixed import Space
-from torchbandit.spaces.parameters import Choice
+from torchbandit.spaces.parameters import Choice, Real
 from torchbandit.storage import recipes
 
 Arrays = dict[str, np.ndarray]
@@ -69,9 +70,17 @@ def _describe(value: Any, parents: tuple[int, ...] | None) -> Any:
     if kind is dict:
         return {"dict": [[inner(key), inner(item)] for key, item in value.items()]}
     if kind is Choice:
-        return {"choice": [describe(option) for option in value.options]}
+        given = {
+            name: describe(own) for name in ("ordered", "when") if (own := getattr(value, name))
+        }
+        return {"choice": [describe(option) for option in value.options]} | given
+    if kind is Forbid:
+        return {"forbid": describe(value.values)}
     if kind.__module__.startswith("torchbandit.") and _class(kind.__name__) is kind:
         given = {field.name: getattr(value, field.name) for field in fields(value) if field.init}
+        if isinstance(value, Real):
+            # Without what is unset, a parameter keeps the description that stored studies have.
+            given = {name: own for name, own in given.items() if own is not None}
         return {"class": kind.__name__, "fields": {name: inner(given[name]) for name in given}}
     if isinstance(value, Tensor) and (parents is None or value.numel() <= MOST_LISTED):
         dtype = str(value.dtype).removeprefix("torch.")
@@ -97,8 +106,10 @@ def build(description: Any) -> Any:
             return tuple(build(item) for item in items)
         case {"dict": pairs}:
             return {build(key): build(item) for key, item in pairs}
-        case {"choice": options}:
-            return Choice(build(option) for option in options)
+        case {"choice": options, **rest}:
+            return Choice(map(build, options), **{str(key): build(rest[key]) for key in rest})
+        case {"forbid": values}:
+            return Forbid(**build(values))
         case {"class": name, "fields": given} if kind := _class(name):
             return kind(**{field: build(value) for field, value in given.items()})
         case {"tensor": values, "dtype": dtype}:
@@ -114,11 +125,13 @@ def build(description: Any) -> Any:
 
 
 def describe_space(space: Domain) -> tuple[dict[str, Any], Arrays]:
+    rules = {"constraints": list(map(describe, space.constraints))} if space.constraints else {}
     if isinstance(space, Box):
-        return {"kind": "Box", "lower": space.lower.tolist(), "upper": space.upper.tolist()}, {}
+        bounds = {"lower": space.lower.tolist(), "upper": space.upper.tolist()}
+        return {"kind": "Box"} | bounds | rules, {}
     if isinstance(space, Space):
         parameters = [[name, describe(kind)] for name, kind in space.parameters.items()]
-        return {"kind": "Space", "parameters": parameters}, {}
+        return {"kind": "Space", "parameters": parameters} | rules, {}
     if not isinstance(space, Arms):
         return {"kind": type(space).__name__, "names": space.names}, {}
     description = {"kind": "Arms", "size": space.size, "names": space.labels}
@@ -132,6 +145,9 @@ def describe_space(space: Domain) -> tuple[dict[str, Any], Arrays]:
 
 def build_space(description: dict[str, Any], arrays: Arrays) -> Domain:
     match description:
+        case {"kind": "Box" | "Space", "constraints": constraints}:
+            free = build_space({k: own for k, own in description.items() if k != "constraints"}, {})
+            return cast(Space, free).subject_to(*map(build, constraints))
         case {"kind": "Box", "lower": lower, "upper": upper}:
             return Box(lower, upper)
         case {"kind": "Space", "parameters": parameters}:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from torchbandit.search.round import Round
+from torchbandit.search.sampling import centre_of, spread_in_polytope
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Actions, Domain
 from torchbandit.streams import Batch, Stream
@@ -25,6 +26,8 @@ Plan = Sequence[Callable[[Round], Actions]]
 # Without a size, a design has this many points, or enough for up to so many levels of a category.
 DEFAULT_SIZE, MOST_LEVELS = 5, 10
 MOST_POINTS = 100_000
+# Within linear constraints, this many points in a row keep clear of each other.
+BLOCK = 32
 # `Central` spans a share of each side. With many sides the share shrinks to keep this diagonal.
 CENTRAL_WIDTHS, CENTRAL_DIAGONAL = (0.3, 0.6), 0.9
 
@@ -69,15 +72,24 @@ class Sobol(_Sized):
     """`size` evenly spread points: a scrambled Sobol set, shifted at random for each problem.
 
     No level of a category comes twice before all have come. On a finite space each point goes to
-    the nearest action that has not been played. `Sobol(0)` is no design at all.
+    the nearest action that has not been played. The parameters of linear constraints are spread
+    over the polytope that those leave. `Sobol(0)` is no design at all.
     """
 
     def plan(self, space: Domain, stream: Stream, batch: Batch) -> Plan:
         size = self._size(space)
-        points = cache(lambda: self._placed(stream.spread(size, space.encoding.features), space))
+        points = cache(lambda: stream.spread(size, space.encoding.features))
+
+        @lru_cache(maxsize=1)
+        def block(number: int) -> Float[Tensor, "B BLOCK d"]:
+            unit, restriction = points()[:, number * BLOCK :][:, :BLOCK], space.restriction
+            if restriction is None or not restriction.is_flat:
+                return self._placed(unit, 0.5, space)
+            unit = spread_in_polytope(restriction, unit, stream.child("block", number))
+            return self._placed(unit, centre_of(restriction, stream.device), space)
 
         def choose(turn: int, round: Round) -> Actions:
-            unit = points()[:, turn].clone()
+            unit = block(turn // BLOCK)[:, turn % BLOCK].clone()
             levels = torch.zeros_like(unit)
             for own in space.encoding.categories:
                 cycle, position = divmod(turn, count := own.stop - own.start)
@@ -90,7 +102,9 @@ class Sobol(_Sized):
 
         return [partial(choose, turn) for turn in range(size)]
 
-    def _placed(self, unit: Float[Tensor, "B n d"], space: Domain) -> Float[Tensor, "B n d"]:
+    def _placed(
+        self, unit: Float[Tensor, "B n d"], centre: Tensor | float, space: Domain
+    ) -> Float[Tensor, "B n d"]:
         return unit
 
     def _preference(self, round: Round, unit: Tensor, levels: Tensor) -> Float[Tensor, "B M"]:
@@ -108,9 +122,11 @@ class Central(Sobol):
     Corners are costly and teach the least. Arms are drawn at random, one for each level.
     """
 
-    def _placed(self, unit: Float[Tensor, "B n d"], space: Domain) -> Float[Tensor, "B n d"]:
+    def _placed(
+        self, unit: Float[Tensor, "B n d"], centre: Tensor | float, space: Domain
+    ) -> Float[Tensor, "B n d"]:
         width = float(np.clip(CENTRAL_DIAGONAL / space.dimension**0.5, *CENTRAL_WIDTHS))
-        return 0.5 + (unit - 0.5) * width
+        return centre + (unit - centre) * width
 
     def _preference(self, round: Round, unit: Tensor, levels: Tensor) -> Float[Tensor, "B M"]:
         return torch.addmm(_lots(round), levels, round.all_arms.x[0].T)
@@ -144,8 +160,10 @@ class Given(Design):
                 f"a design's points must have shape [n, {space.dimension}] or "
                 f"[{batch.total}, n, {space.dimension}], but have {list(points.shape)}"
             )
-        if (outside := ((x < -1e-12) | (x > space.encoding.upper + 1e-12)).any(-1)).any():
-            raise ValueError(f"the design's point {points[outside][0].tolist()} is outside {space}")
+        for point in points[~space.contains(x)][:1].tolist():
+            raise ValueError(
+                f"the design's point {point} is outside {space}: {space.why_not(point)}"
+            )
 
         def own(values: Tensor) -> Tensor:
             values = batch.select(values) if points.dim() == 3 else values.unsqueeze(0)

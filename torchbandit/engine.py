@@ -206,6 +206,9 @@ class Engine:
             added = np.array([told.sum(1), succeeded.sum(1)])
             if not told.any():
                 return state
+            if self.space.grid is not None and (data.arm < 0).any():
+                # The shortcuts that look rows up on the grid are those that known noise rules out.
+                readings.any_known = True
             if not succeeded.all():
                 if (failed := data.present & ~is_reward(data.reward)).any():
                     failures = _with_failures(failures, data, failed)
@@ -400,7 +403,8 @@ class Engine:
         played = Data.joined([state.model.posterior.rows, *state.waiting, *failed, *pending])
         size = self.space.size
         if not self.repeats and size is not None and played.n >= size:
-            distinct = Data.of(Actions(played.x, played.arm), count=played.count).merged()
+            count = played.count * self.space.contains(played.x)
+            distinct = Data.of(Actions(played.x, played.arm), count=count).merged()
             if distinct.present.sum(1).max() >= size:
                 raise ValueError(
                     f"all {size} actions have been played or are pending, and repeats=False"

@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from torchbandit.ops.climb import Region, ascend
+from torchbandit.ops.projected import Projection, ascend_projected
 
 Points = Float[Tensor, "B m d"]
 Values = Float[Tensor, "B m"]
@@ -57,6 +58,12 @@ class Score:
             return values, slopes * region.step_scale
 
         return ascend(surface, x, region, steps)
+
+    def ascend_projected(
+        self, x: Points, region: Region, project: Projection, steps: int
+    ) -> tuple[Points, Values]:
+        """The same, with every move projected within linear limits."""
+        return ascend_projected(self.with_gradient, x, region, project, steps)
 
     def best_arm(self, arms: Float[Tensor, "B M d"]) -> Int[Tensor, " B"]:
         return self(arms).nan_to_num(-torch.inf).argmax(1)

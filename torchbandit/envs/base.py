@@ -15,7 +15,9 @@ from torchbandit.envs.counts import DRAWS
 from torchbandit.envs.functions import PROBES, Adapted, Batched, Pointwise
 from torchbandit.envs.landmarks import Landmarks, find_landmarks, stated_reference
 from torchbandit.outcomes.goals import Goal, Outcomes
+from torchbandit.search.sampling import into_polytope
 from torchbandit.spaces.base import Actions, Domain
+from torchbandit.spaces.listing import every_action
 from torchbandit.spaces.mixed import Space
 from torchbandit.streams import Stream
 from torchbandit.tensors import DOUBLE, as_double, as_scalar
@@ -285,7 +287,9 @@ def spread_over(space: Domain, count: int, device: torch.device) -> Play:
             return Play(space.decode(Actions(space.grid[arm], arm)).to(device), arm.to(device), 1)
         unit = Stream.seeded(0, range(1)).spread(count, space.encoding.features)[0]
         x = unit * space.encoding.upper
-        x = space.snap(x) if isinstance(space, Space) else x
+        if space.restriction is not None:
+            x = into_polytope(space.restriction, x[None], Stream.seeded(0, range(1)))[0]
+        x = space.snap(x)
         return Play(space.decode(Actions(x)).to(device), None, 1)
 
 
@@ -312,7 +316,4 @@ def _every_action(space: Domain) -> Float[Tensor, "M d"] | None:
     if space.grid is not None:
         rows = torch.arange(len(space.grid), device=space.grid.device)
         return space.decode(Actions(space.grid, rows))
-    if not isinstance(space, Space) or space.size is None or space.size > MOST_TRIED:
-        return None
-    levels = [as_double(kind.levels(), name) for name, kind in space.parameters.items()]
-    return torch.cartesian_prod(*levels).view(space.size, -1)
+    return every_action(space, MOST_TRIED) if isinstance(space, Space) else None

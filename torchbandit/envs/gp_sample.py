@@ -21,6 +21,7 @@ from torchbandit.ops.climb import Region
 from torchbandit.ops.waves import Waves, superpose
 from torchbandit.protocols import MOST_JOINT_POINTS
 from torchbandit.score import Points, Score, Values
+from torchbandit.search.ascent import ascend_in
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Actions, Domain
 from torchbandit.spaces.box import Box
@@ -174,10 +175,13 @@ class _OnBox(Drawn):
         starts = []
         for group in range(GROUPS):
             x = spread_to_faces(self.stream.child("optimum", group), GROUP_SIZE, self.upper)
+            x = self.env.space.snap(x)
             starts.append(take(x, self.function.screen(x.float()).argmax(1, keepdim=True)))
         step_scale = self.function.step_scale.expand(self.stream.problems, -1, -1)
         region = Region.of(self.upper, step_scale)
-        return self.function.ascend(torch.cat(starts, 1), region, STEPS)[1].amax(1)
+        return ascend_in(self.env.space, self.function, torch.cat(starts, 1), region, STEPS)[
+            1
+        ].amax(1)
 
 
 class _Draw(Score):

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchbandit.envs.base import Env, Problems
 from torchbandit.ops.climb import Region
 from torchbandit.score import Score
+from torchbandit.search.ascent import ascend_in
 from torchbandit.streams import Stream
 from torchbandit.tensors import take
 
@@ -55,9 +56,11 @@ class Moving(Problems, ABC):
         upper = space.cached("limits", device, lambda: space.encoding.upper)
         features = len(upper)
         x = spread_to_faces(Stream.seeded(0, range(1), device), POINTS_A_FEATURE * features, upper)
+        x = space.snap(x)
         # Slabs along the first side keep the starts from all climbing one peak.
         x = x[:, x[0, :, 0].argsort(stable=True)].expand(count, -1, -1)
         values = score.screen(x.float()).nan_to_num(-torch.inf).view(count, STARTS, -1)
         first = torch.arange(0, x.shape[1], values.shape[2], device=device)
         region = Region.of(upper, step_scale * torch.ones_like(x[:, :1]))
-        return score.ascend(take(x, values.argmax(2) + first), region, STEPS + features)[1].amax(1)
+        starts = take(x, values.argmax(2) + first)
+        return ascend_in(space, score, starts, region, STEPS + features)[1].amax(1)

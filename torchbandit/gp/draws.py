@@ -18,6 +18,7 @@ from torchbandit.ops.profiles import Profile
 from torchbandit.ops.waves import Waves, superpose, superpose_plainly
 from torchbandit.protocols import MOST_JOINT_POINTS
 from torchbandit.score import Points, Score, Values
+from torchbandit.spaces.mixed import Space
 from torchbandit.streams import Stream
 from torchbandit.tensors import DOUBLE, needs_gradient, row_times
 
@@ -51,14 +52,19 @@ def arm_draw(
     if kernel.arm_root is None:
         kernel.arm_root = kernel.root(own)
     values = kernel.arm_root.colour(stream.child("prior").normal(draws, arms.shape[1]))
-    seen = values.gather(2, posterior.rows.arm.unsqueeze(1).expand(-1, draws, -1))
+    seen = values.gather(2, posterior.rows.arm.clamp_min(0).unsqueeze(1).expand(-1, draws, -1))
     if prior.forgets:
         seen = seen * posterior.memory + _past_draw(posterior, stream, draws)
         whitened = seen @ posterior.factor.whitener.mT * posterior.fade
     else:
         whitened = (seen + _noise_draw(posterior, stream, draws)) @ posterior.factor.whitener.mT
     values += posterior.on_arms.mean.unsqueeze(1)
-    return values.baddbmm_(whitened, posterior.factor.projection.value, alpha=-1)
+    values.baddbmm_(whitened, posterior.factor.projection.value, alpha=-1)
+    if not (posterior.rows.any_known and isinstance(prior.space, Space)):
+        return values
+    # The prior draw has no value at a row that is off the grid.
+    off_grid = ((posterior.rows.arm < 0) & posterior.rows.present).any(1).view(-1, 1, 1)
+    return joint_draw(posterior, arms, stream, draws).where(off_grid, values)
 
 
 def _past_draw(

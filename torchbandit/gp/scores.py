@@ -67,7 +67,8 @@ class Bound(MomentScore):
 
     def ascend(self, x: Points, region: Region, steps: int) -> tuple[Points, Values]:
         posterior, prior = self.posterior, self.posterior.prior
-        if prior.profile is None or prior.has_mean_module:
+        # The fused climb takes one step scale for all of a problem's starts.
+        if prior.profile is None or prior.has_mean_module or region.step_scale.shape[1] > 1:
             return super().ascend(x, region, steps)
         if prior.contexts:
             # A context is more features, which stay where they are.

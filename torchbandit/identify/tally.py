@@ -99,8 +99,10 @@ def _read(
     rows = fleet.records
     rows = rows[rows["status"] == Status.DONE]
     arm = rows["arm"] if isinstance(space, Arms) else space.identify(rows["x"])[1].arm
+    # A point off the grid of a Space is no arm's.
+    rows, arm = rows[on_grid := np.asarray(arm) >= 0], np.asarray(arm)[on_grid]
     problem = fleet.numbers.searchsorted(rows["problem"])
-    cell = torch.from_numpy(problem * arms + np.asarray(arm))
+    cell = torch.from_numpy(problem * arms + arm)
     reward, pulls = (torch.from_numpy(rows[name][:, 0].copy()) for name in ("reward", "count"))
     shape, pulls = (*fleet.shapes(fleet.numbers).batch, arms), pulls.nan_to_num(1.0)
     if not has_binary_rewards(bandit) and (pulls != 1).any():

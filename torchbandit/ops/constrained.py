@@ -1,6 +1,7 @@
 """Gradient ascent along nonlinear limits, by a quadratic programme at each step."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from torchbandit.ops.climb import FIRST_MOVE, GROWTH, Region
+from torchbandit.ops.projected import Projection, projected
 from torchbandit.tensors import take
 
 Points = Float[Tensor, "B m d"]
@@ -21,6 +23,11 @@ HELD = 0.02
 # In units of step_scale, as far as a linearised limit is trusted.
 LONGEST_MOVE = 0.7
 NEWTON_STEPS = 2
+# The length of the move by which a projection is differentiated.
+NUDGE = 1e-4
+
+# From a wanted move and the normals: the nearest possible move, and what it follows of each normal.
+Bounded = Callable[[Points, Tensor], tuple[Points, Tensor]]
 
 
 class Slopes(NamedTuple):
@@ -42,12 +49,13 @@ def ascend_within(
     region: Region,
     steps: int,
     inside: float,
+    project: Projection | None = None,
 ) -> tuple[Points, Values]:
     """The point of highest `merit` that each start meets, and that merit.
 
     Each move maximises gradient · move - |move|² / (2 · size) within the bounds, and `inside` the
     linearised limits. The size is Barzilai and Borwein's, for the Lagrangian. The last move only
-    returns to the limits.
+    returns to the limits. With `project`, the space's linear limits take the place of the bounds.
     """
     scale = region.step_scale
     unit = scale.clamp_min(1e-100)
@@ -67,13 +75,18 @@ def ascend_within(
         if left == 1:
             gradient, multipliers = gradient * 0, multipliers * 0
         least, most = (region.lower - x).div_(unit), (region.upper - x).div_(unit)
-        multipliers = _multipliers(
-            gradient, slack.mT - inside, normals, size, least, most, multipliers
-        )
+        bounded: Bounded = partial(_in_box, least, most)
+        if project is not None:
+            bounded = partial(_in_polytope, project, region, x)
+        multipliers = _multipliers(gradient, slack.mT - inside, normals, size, bounded, multipliers)
         ascent = _pushed(gradient, multipliers, normals)
-        move = (ascent * size).clamp_(least, most).nan_to_num_(0.0)
+        if project is None:
+            move = (ascent * size).clamp_(least, most).nan_to_num_(0.0)
+        else:
+            move = (projected(project, region, x, (ascent * size).nan_to_num_(0.0)) - x) / unit
         move *= (LONGEST_MOVE / vector_norm(move, 2, -1, True)).clamp_max_(1)
-        points.append(x := region.moved(x, move))
+        x = region.moved(x, move) if project is None else projected(project, region, x, move)
+        points.append(x)
     merits.append(merit(x))
     best, when = torch.stack(merits, 2).nan_to_num_(-torch.inf).view(-1, steps).max(1, True)
     return take(torch.stack(points, 2).flatten(0, 1), when).view(x.shape), best.view(x.shape[:2])
@@ -85,21 +98,38 @@ def _pushed(
     return (multipliers.unsqueeze(-1) * normals).sum(2).add_(gradient)
 
 
+def _in_box(least: Points, most: Points, wanted: Points, normals: Tensor) -> tuple[Points, Tensor]:
+    move = wanted.clamp(least, most)
+    return move, normals * (move == wanted).to(move.dtype).clamp_min_(HELD).unsqueeze(2)
+
+
+def _in_polytope(
+    project: Projection, region: Region, x: Points, wanted: Points, normals: Tensor
+) -> tuple[Points, Tensor]:
+    """A projection is piecewise linear, so a difference gives its derivative exactly."""
+    nudge = NUDGE / vector_norm(normals, 2, -1, True).clamp_min_(1e-100)
+    each = wanted.unsqueeze(2) + torch.nn.functional.pad(normals * nudge, (0, 0, 1, 0))
+    own, x = region._replace(step_scale=region.step_scale.unsqueeze(2)), x.unsqueeze(2)
+    moves = (projected(project, own, x.expand_as(each), each) - x) / own.step_scale.clamp_min(
+        1e-100
+    )
+    return moves[:, :, 0], ((moves[:, :, 1:] - moves[:, :, :1]) / nudge).lerp_(normals, HELD)
+
+
 def _multipliers(
     gradient: Points,
     slack: Float[Tensor, "B m c"],
     normals: Float[Tensor, "B m c d"],
     size: Float[Tensor, "B m 1"],
-    least: Points,
-    most: Points,
+    bounded: Bounded,
     multipliers: Float[Tensor, "B m c"],
 ) -> Float[Tensor, "B m c"]:
     """Semismooth Newton steps on the programme's dual, from the last move's multipliers."""
     for _ in range(NEWTON_STEPS):
         wanted = _pushed(gradient, multipliers, normals).mul_(size)
-        move = wanted.clamp(least, most)
+        move, followed = bounded(wanted, normals)
         residual = (normals * move.unsqueeze(2)).sum(-1).add_(slack)
-        moving = normals * ((move == wanted).to(move.dtype).clamp_min_(HELD) * size).unsqueeze(2)
+        moving = followed * size.unsqueeze(2)
         own = (moving * normals).sum(-1).add_(1e-30)
         change = residual / own
         if slack.shape[-1] > 1:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchbandit.ops.climb import Region
 from torchbandit.ops.constrained import STEEPNESS, Slopes, ascend_within
+from torchbandit.ops.projected import Projection
 from torchbandit.outcomes.groups import Group
 from torchbandit.outcomes.pareto import free_box
 from torchbandit.score import Points, Score, Values
@@ -122,6 +123,13 @@ class Constrained(Score):
         if self.slack is None:
             return super().ascend(x, region, steps)
         return ascend_within(self._slopes, self, x, region, steps, INSIDE[self.strict])
+
+    def ascend_projected(
+        self, x: Points, region: Region, project: Projection, steps: int
+    ) -> tuple[Points, Values]:
+        if self.slack is None:
+            return super().ascend_projected(x, region, project, steps)
+        return ascend_within(self._slopes, self, x, region, steps, INSIDE[self.strict], project)
 
     def _penalty(self, slack: Each) -> Values:
         violation = -slack.clamp_max(0).sum(1)

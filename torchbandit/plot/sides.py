@@ -25,7 +25,7 @@ class Side:
     low: float
     high: float
     log: bool = False
-    step: int | None = None
+    step: float | None = None
     labels: list[str] | None = None
 
     def at(self, unit: np.ndarray) -> np.ndarray:
@@ -38,7 +38,7 @@ class Side:
 
     def places(self, count: int) -> np.ndarray:
         if self.step is not None and self.high - self.low < self.step * max(count, 256):
-            return np.arange(self.low, self.high + 1, self.step)
+            return self.low + self.step * np.arange(round((self.high - self.low) / self.step) + 1)
         return np.unique(self.at(np.linspace(0, 1, count)))
 
     def edges(self, count: int) -> np.ndarray:
@@ -75,7 +75,7 @@ class Side:
             if self.high < 300 * self.low:
                 axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
                 axis.set_major_formatter("{x:g}")
-        elif self.step:
+        elif self.step and self.step % 1 == 0:
             axis.set_major_locator(MaxNLocator("auto", integer=True))
 
     def _stretched(self, unit: np.ndarray) -> np.ndarray:
@@ -114,8 +114,7 @@ def _labelled(name: str, columns: list[int], options: list[object]) -> Side:
 def _of_parameter(name: str, column: int, kind: Parameter) -> Side:
     if isinstance(kind, Choice):
         return _labelled(name, [column], kind.options)
-    high = getattr(kind, "last", kind.high)
-    return Side(name, [column], kind.low, high, kind.log, getattr(kind, "step", None))
+    return Side(name, [column], kind.low, kind.last, kind.log, kind.step)
 
 
 def _of_arms(arms: Arms) -> list[Side]:

@@ -16,6 +16,8 @@ GROUPS = 8
 LOCAL_RADII = (0.02, 0.4, 1.2)
 # The others cover a larger cube and are clamped, since upper bounds often peak on a face.
 OVERHANG = 1.3
+# Under linear constraints a projection leaves those on the faces, so the last are drawn inside.
+INNER_GROUPS = 3
 
 
 class Layout(NamedTuple):

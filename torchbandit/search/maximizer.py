@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from torchbandit.ops.climb import Region
-from torchbandit.score import Points, Score, Values
+from torchbandit.score import Points, Score
+from torchbandit.search.ascent import ascend_in, ascend_mixed
 from torchbandit.search.candidates import GROUPS
 from torchbandit.search.risk import Cautious
 from torchbandit.spaces.base import Actions
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 
 # The score of a playable action is raised to this, so that it beats every barred one.
 LOWEST = -1e300
-DISCRETE_MOVES = 2
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Maximizer:
         steps = self.steps or min(7 + features // 4, 30) * score.patience
         grouped = round.grouped_candidates(-(-count // GROUPS))
         candidates = grouped.flatten(1, 2)
-        if isinstance(space, Space) or round.barred is not None:
+        if isinstance(space, Space) or space.constraints or round.barred is not None:
             candidates = round.snap(candidates.double())
         values = score.screen(candidates.float())
         if round.failures is not None:
@@ -72,35 +72,12 @@ class Maximizer:
 
         region = Region(*round.layout.bounds, round.posterior.step_scale)
         if isinstance(space, Space):
-            x, values = _ascend_mixed(space, score, starts, region, steps, round)
+            x, values = ascend_mixed(space, score, starts, region, steps, round.allowed)
         else:
-            x, values = score.ascend(starts, region, steps)
+            x, values = ascend_in(space, score, starts, region, steps)
         if round.barred is not None:
             # A climb that ends on a barred action falls back on its start.
             barred = round.is_barred(Actions(x))
             x = starts.where(barred.unsqueeze(-1), x)
             values = screened.view_as(values).where(barred, values.clamp_min(LOWEST))
         return take(x, values.argmax(1, keepdim=True)).squeeze(1)
-
-
-def _ascend_mixed(
-    space: Space, score: Score, x: Points, region: Region, steps: int, round: "Round"
-) -> tuple[Points, Values]:
-    """Climb with whole numbers relaxed, round them, try discrete moves, and climb the reals."""
-
-    def climb(x: Points, kind: str, steps: int) -> tuple[Points, Values]:
-        moving = space.cached(kind, x.device, lambda: getattr(space, kind))
-        return score.ascend(x, region._replace(step_scale=region.step_scale * moving), steps)
-
-    if all(parameter.size is None for parameter in space.parameters.values()):
-        return climb(x, "continuous", steps)
-    # Where there are reals, the two climbs share the steps.
-    share = steps if space.size else steps // 2 + 1
-    if space.ordered.any():
-        x = space.snap(climb(x, "ordered", share)[0])
-    for _ in range(DISCRETE_MOVES):
-        moves = space.neighbours(x)
-        flat = moves.flatten(1, 2)
-        values, best = round.allowed(Actions(flat), score(flat)).view(moves.shape[:3]).max(2)
-        x = take(moves.flatten(0, 1), best.view(-1, 1)).view(x.shape)
-    return (x, values) if space.size else climb(x, "continuous", share)

@@ -53,8 +53,7 @@ def with_rows(untried: Sequence[Actions], rows: Data) -> Actions:
 
 def in_space(round: Round, actions: Actions, rows: Data) -> Bool[Tensor, "B m"]:
     """For the result of `with_rows`. A row may be empty, or lie outside the space."""
-    lower, upper = round.layout.bounds
-    allowed = ((actions.x >= lower - 1e-12) & (actions.x <= upper + 1e-12)).all(-1)
+    allowed = round.space.contains(actions.x)
     allowed[:, -rows.n :] &= rows.present
     return allowed
 

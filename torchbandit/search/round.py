@@ -13,12 +13,12 @@ from torch import Tensor
 from torchbandit.data import Data
 from torchbandit.protocols import Context, Posterior
 from torchbandit.score import Points, Score, Values
-from torchbandit.search.candidates import GROUPS, Layout, draw_candidates
+from torchbandit.search import sampling
+from torchbandit.search.candidates import GROUPS, INNER_GROUPS, Layout, draw_candidates
 from torchbandit.search.maximizer import Maximizer
 from torchbandit.search.risk import Risk
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Actions, Domain, point_key
-from torchbandit.spaces.mixed import Space
 from torchbandit.streams import Batch, Stream
 from torchbandit.tensors import as_double, take
 
@@ -119,6 +119,8 @@ class Round:
     def random(self) -> Actions:
         """An action drawn uniformly."""
         stream, grid = self.stream.child("random"), self.space.grid
+        if grid is None and (restriction := self.space.restriction) is not None:
+            return self.first_allowed(sampling.uniform(restriction, stream).squeeze(1))
         if grid is None:
             return self.first_allowed(stream.uniform(self.space.encoding.features))
         if not self.bars_any:
@@ -140,10 +142,17 @@ class Round:
         return self.pick(Actions(x), torch.zeros_like(x[..., 0]), cautious=False)
 
     def grouped_candidates(self, size: int) -> Float[Tensor, "B groups size d"]:
-        return draw_candidates(self.posterior, self.layout, size, self.stream.child("candidates"))
+        stream, restriction = self.stream.child("candidates"), self.space.restriction
+        x = draw_candidates(self.posterior, self.layout, size, stream)
+        if restriction is not None and restriction.is_flat:
+            inner = x[:, -INNER_GROUPS:]
+            inner.copy_(
+                sampling.into_polytope(restriction, inner.flatten(1, 2), stream).view_as(inner)
+            )
+        return x
 
     def snap(self, x: Points) -> Points:
-        return self.space.snap(x) if isinstance(self.space, Space) else x
+        return self.space.snap(x)
 
     def allowed(self, candidates: Actions, values: Values) -> Values:
         """Barred candidates go below all others, even those whose score is NaN or -inf."""
@@ -157,7 +166,7 @@ class Round:
         if self.available is None:
             return _among(self._keys(candidates), self._barred_keys)
         if candidates.arm is not None:
-            return ~self._playable.gather(1, candidates.arm)
+            return ~self._playable.gather(1, candidates.arm.clamp_min(0))
         return ~_among(point_key(candidates.x), _sorted(point_key(self.all_arms.x), self._playable))
 
     @property

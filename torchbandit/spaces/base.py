@@ -6,16 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from itertools import compress
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from torchbandit.spaces.named import by_name
 from torchbandit.tensors import DOUBLE, as_double
+
+if TYPE_CHECKING:
+    from torchbandit.spaces.constraints import Constraint
+    from torchbandit.spaces.restriction import Restriction
 
 MOST_FEATURES = 2048
 Constant = TypeVar("Constant")
@@ -71,15 +75,34 @@ class Encoding:
         return [slice(first := self.groups.index(group), first + sizes[group]) for group in sizes]
 
 
-class Domain(ABC):
+class OnDevice:
+    """Keeps copies of its constants on each device that it is used on."""
+
+    def cached(self, name: str, device: torch.device, make: Callable[[], Constant]) -> Constant:
+        """A tensor, or a tuple of them, on a device. Copying it each round would stall a GPU."""
+        copies = self.__dict__.setdefault("_copies", {})
+        if (name, device) not in copies:
+            with torch.inference_mode(False):
+                copies[name, device] = tree_map_only(
+                    Tensor, lambda part: part.to(device, copy=True), make()
+                )
+        return copies[name, device]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "_copies"}
+
+
+class Domain(OnDevice, ABC):
     """A set of actions. Users see `[..., dimension]` values; everything else sees them encoded."""
 
     names: list[str]
     encoding: Encoding
     # Every action, encoded, where there are few enough to score them all.
     grid: Float[Tensor, "M d"] | None = None
-    # How many actions there are, or None for infinitely many.
+    # How many actions there are, or None for infinitely many. Where conditions or constraints
+    # leave too many to count, it is an upper bound.
     size: int | None = None
+    restriction: "Restriction | None" = None
 
     @property
     def dimension(self) -> int:
@@ -90,6 +113,33 @@ class Domain(ABC):
 
     @abstractmethod
     def decode(self, actions: Actions) -> Float[Tensor, "... dimension"]: ...
+
+    @property
+    def constraints(self) -> "tuple[Constraint, ...]":
+        """What `subject_to` has been given."""
+        return () if self.restriction is None else self.restriction.constraints
+
+    def snap(self, x: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
+        """The features of a playable action near these, which must be within their bounds."""
+        return x if self.restriction is None else self.restriction.snap(x)
+
+    def contains(self, x: Float[Tensor, "... d"]) -> Bool[Tensor, "..."]:
+        """Whether these features are of an action that may be played."""
+        upper = self.cached("upper", x.device, lambda: self.encoding.upper)
+        inside = ((x >= -1e-12) & (x <= upper + 1e-12)).all(-1)
+        return inside if self.restriction is None else inside & self.restriction.allows(x)
+
+    def why_not(self, point: Any) -> str | None:
+        """Why one point, in any form that `observe` takes, may not be played. None if it may."""
+        try:
+            self.identify(point)
+        except ValueError as error:
+            return str(error)
+        return None
+
+    def _subject_to(self) -> str:
+        """The end of a repr."""
+        return f".subject_to({', '.join(map(repr, self.constraints))})" * bool(self.constraints)
 
     def for_model(self, learns: bool) -> "Domain":
         """The same actions, encoded to suit a model that does or does not learn."""
@@ -122,17 +172,6 @@ class Domain(ABC):
     def columns(self, x: np.ndarray, arm: np.ndarray | None) -> dict[str, Any]:
         """Many decoded actions, `[n, dimension]`, as the columns of a table."""
         return dict(zip(self.names, x.T, strict=True))
-
-    def cached(self, name: str, device: torch.device, make: Callable[[], Constant]) -> Constant:
-        """A tensor, or a tuple of them, on a device. Copying it each round would stall a GPU."""
-        copies = self.__dict__.setdefault("_copies", {})
-        if (name, device) not in copies:
-            with torch.inference_mode(False):
-                copies[name, device] = tree_map(lambda part: part.to(device, copy=True), make())
-        return copies[name, device]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name != "_copies"}
 
 
 def require_finite(values: Tensor, name: str) -> None:

@@ -1,5 +1,6 @@
 """A region of continuous actions."""
 
+from copy import copy
 from typing import Any
 
 import torch
@@ -7,6 +8,9 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchbandit.spaces.base import Actions, Domain, Encoding
+from torchbandit.spaces.constraints import Linear
+from torchbandit.spaces.mixed import Space
+from torchbandit.spaces.parameters import Real
 from torchbandit.tensors import CPU, as_double
 
 
@@ -30,6 +34,25 @@ class Box(Domain):
         self.names = [f"x{side}" for side in range(len(width))]
         self.encoding = Encoding(self.lower, width.where(width > 0, 1), (width > 0).double())
 
+    def subject_to(self, *constraints: Linear) -> "Box":
+        """A copy whose actions also obey these. Its sides are named "x0", "x1", and so on.
+
+        Raises:
+            ValueError: No point obeys them all. The message names those that conflict.
+        """
+        box = copy(self)
+        box.restriction = self._named().subject_to(*constraints).restriction
+        return box
+
+    def why_not(self, point: Any) -> str | None:
+        return self._named().why_not(point)
+
+    def _named(self) -> Space:
+        sides = map(Real, self.lower.tolist(), self.upper.tolist())
+        space = Space(**dict(zip(self.names, sides, strict=True)))
+        space.restriction = self.restriction
+        return space
+
     def encode(self, x: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
         return (x - self.lower.to(x.device)) / self.encoding.width.to(x.device)
 
@@ -38,4 +61,4 @@ class Box(Domain):
         return torch.lerp(lower, upper, actions.x).clamp(lower, upper)
 
     def __repr__(self) -> str:
-        return f"Box({self.lower.tolist()}, {self.upper.tolist()})"
+        return f"Box({self.lower.tolist()}, {self.upper.tolist()}){self._subject_to()}"

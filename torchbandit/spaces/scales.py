@@ -7,41 +7,62 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from torchbandit.spaces.parameters import Choice, Int, Parameter
+from torchbandit.spaces.parameters import Choice, Parameter
 from torchbandit.tensors import CPU, DOUBLE
+
+Values = Float[Tensor, "... dimension"]
 
 
 class Scales(NamedTuple):
-    """unit = (value or its logarithm - origin) / width. A `Choice`'s position stays as it is."""
+    """unit = (value or its logarithm - origin) / width. A category's position stays as it is."""
 
     low: Float[Tensor, " dimension"]
     high: Float[Tensor, " dimension"]
     origin: Float[Tensor, " dimension"]
     width: Float[Tensor, " dimension"]
-    # 0 for a `Real`.
+    # 0 for a `Real` without one.
     step: Float[Tensor, " dimension"]
     log: Bool[Tensor, " dimension"]
-    whole: Bool[Tensor, " dimension"]
+    stepped: Bool[Tensor, " dimension"]
+    # Each parameter's `decimals`, if any has them.
+    decimals: Float[Tensor, " dimension"] | None
 
     @staticmethod
     def of(parameters: Collection[Parameter]) -> "Scales":
         def row(kind: Parameter) -> tuple[float, ...]:
             if isinstance(kind, Choice):
-                return 0, kind.size - 1, 0, 1, 1, False
-            high, step = (kind.last, kind.step) if isinstance(kind, Int) else (kind.high, 0)
-            return kind.low, high, *kind.line, step, bool(kind.log)
+                line = (-0.5, kind.size) if kind.ordered else (0, 1)
+                return 0, kind.size - 1, *line, 1, False, 0
+            return kind.low, kind.last, *kind.line, kind.step or 0, bool(kind.log), kind.decimals
 
         table = torch.tensor(list(map(row, parameters)), dtype=DOUBLE, device=CPU)
-        low, high, origin, width, step, log = table.T.contiguous()
-        return Scales(low, high, origin, width, step, log > 0, step > 0)
+        low, high, origin, width, step, log, decimals = table.T.contiguous()
+        return Scales(
+            low, high, origin, width, step, log > 0, step > 0, decimals if decimals.any() else None
+        )
 
-    def unit(self, value: Float[Tensor, "... dimension"]) -> Float[Tensor, "... dimension"]:
+    def unit(self, value: Values) -> Values:
         return (value.where(self.log, 1).log().where(self.log, value) - self.origin) / self.width
 
-    def value(self, unit: Float[Tensor, "... dimension"]) -> Float[Tensor, "... dimension"]:
-        """The nearest playable value. The ends are met exactly."""
+    def value(self, unit: Values) -> Values:
+        """The nearest playable value."""
+        return self.rounded(self.relaxed(unit))
+
+    def relaxed(self, unit: Values) -> Values:
+        """The nearest value within the bounds, whatever the steps. The ends are met exactly."""
         value = self.origin + self.width * unit
         value = value.exp().where(self.log, value).clamp(self.low, self.high)
-        value = self.low.where(unit <= 0, self.high.where(unit >= 1, value))
-        rounded = self.low + self.step * ((value - self.low) / self.step).round()
-        return rounded.where(self.whole, value)
+        return self.low.where(unit <= 0, self.high.where(unit >= 1, value))
+
+    def rounded(self, value: Values) -> Values:
+        """To the same bits as `Real.level`."""
+        level = self.low + self.step * ((value - self.low) / self.step).round()
+        if self.decimals is not None:
+            level = ((level * self.decimals).round() / self.decimals).where(
+                self.decimals > 0, level
+            )
+        return level.clamp_(self.low, self.high).where(self.stepped, value)
+
+    def slope(self, value: Values) -> Values:
+        """The derivative of a value by its unit."""
+        return self.width * value.where(self.log, 1)
