@@ -207,3 +207,19 @@ def test_policies_have_their_own_workers_model_and_design(monkeypatch):
         for run, other in zip(tb.load_study(saved).values(), expected.values(), strict=True):
             assert torch.equal(run.actions, other.actions)
             assert torch.equal(run.times, other.times)
+
+
+def test_safe_ucb_starts_from_the_given_points(no_report):
+    words = "compare gramacy --policies safe-ucb:risk=0.05:alpha=1 --problems 2 --rounds 4"
+    assert "give one with --start" in command(words, 1)
+    command(f"{words} --start 0.5,0.9 --start 0.9,0.5 --out safe")
+    (run,) = tb.load_study("safe").values()
+    assert run.actions[0, :2].tolist() == [[0.5, 0.9], [0.9, 0.5]]
+    assert run.bandit(0).policy == tb.SafeUCB(0.05, alpha=1)
+
+
+def test_a_problem_with_a_front_reports_hypervolume_and_violations():
+    output = command("compare discbrake --policies random --problems 2 --rounds 6 --out front")
+    assert "cumulative violations" in output
+    last = pd.read_csv("front/regret.csv").hypervolume.iloc[-1]
+    assert last == pytest.approx(tb.load_study("front")["random"].hypervolume[:, -1].mean())

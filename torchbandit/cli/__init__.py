@@ -34,7 +34,7 @@ Baseline = Annotated[
 @app.command()
 def compare(
     environment: Annotated[
-        str, Argument(help="A test function such as hartmann6, or a table of measurements.")
+        str, Argument(help="A test function such as hartmann6 or zdt1, or a table of results.")
     ],
     policies: Annotated[
         list[str] | None,
@@ -80,6 +80,13 @@ def compare(
         str | None,
         Option(help="The first points, such as sobol10 or uniform5. [default: the model's]"),
     ] = None,
+    start: Annotated[
+        list[str] | None,
+        Option(
+            help="A first point, such as 0.5,0.9 or heat=20,base=K, in place of --design. It can "
+            "be repeated. For safe-ucb, each must be safe."
+        ),
+    ] = None,
     seed: Annotated[int, Option(min=0, help="Fixes every random number.")] = 0,
     baseline: Baseline = None,
     device: Device = None,
@@ -101,10 +108,11 @@ def compare(
             "batch": batch,
             "delay": delay,
             "model": build.model(model, "--model"),
-            "design": None if design is None else build.design(design, "--design"),
+            "design": build.first_points(design, start),
             "seed": seed,
             "device": device,
         }
+        build.require_safe_start(named, options["design"], "give one with --start, as in 0.5,0.9")
         folder = out.expanduser() if out else commands.new_folder(name)
         commands.run({name: env}, named, folder, baseline=baseline, workers=workers, **options)
 

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from dataclasses import fields, is_dataclass
 from functools import partial
 from inspect import signature
 from pathlib import Path
@@ -24,8 +25,14 @@ from torchbandit.tables.sheet import read_sheet
 MOST_ARMS_FOR_THOMPSON = 1000
 
 
+def parameters(make: Callable[..., Any]) -> list[str]:
+    return (
+        [own.name for own in fields(make)] if is_dataclass(make) else [*signature(make).parameters]
+    )
+
+
 def call(make: Callable[..., Any], options: dict[str, Any], where: str) -> Any:
-    check_known(options, signature(make).parameters, "key", f" in {where}")
+    check_known(options, parameters(make), "key", f" in {where}")
     try:
         return make(**options)
     except (TypeError, ValueError) as error:
@@ -33,8 +40,8 @@ def call(make: Callable[..., Any], options: dict[str, Any], where: str) -> Any:
 
 
 def test_function(name: str, options: dict[str, Any], where: str) -> Env:
-    check_known([name := name.lower()], tb.envs.NAMED, "environment")
-    return call(tb.envs.NAMED[name], _with_duration(options, where), where)
+    check_known([name := name.lower()], _functions(), "environment")
+    return call(_functions()[name], _with_duration(options, where), where)
 
 
 def table(path: Path, options: dict[str, Any], where: str) -> Env:
@@ -53,7 +60,7 @@ def policy(kind: Any, options: dict[str, Any], where: str) -> Policy:
         check_known([name := schedule.pop("type", None)], SCHEDULES, "schedule", f" in {where}")
         options = {**options, "alpha": call(getattr(tb.schedules, name), schedule, where)}
     make = getattr(tb, POLICIES[kind])
-    for key in signature(make).parameters:
+    for key in parameters(make):
         if isinstance(options.get(key), str):
             raise ValueError(f"{key} in {where} must be a number, not {options[key]!r}")
     return call(make, options, where)
@@ -62,12 +69,12 @@ def policy(kind: Any, options: dict[str, Any], where: str) -> Policy:
 def setup(kind: Any, options: dict[str, Any], shared_model: dict[str, Any], where: str) -> Setup:
     """`options` are a policy's parameters and any of `SETUP_KEYS`."""
     own = {key: value for key, value in options.items() if key in SETUP_KEYS}
-    parameters = {key: value for key, value in options.items() if key not in own}
+    rest = {key: value for key, value in options.items() if key not in own}
     if "model" in own:
         own["model"] = model(shared_model | as_table(own["model"], "model", where), where)
     if "design" in own:
         own["design"] = design(own["design"], where)
-    return call(partial(Setup, policy(kind, parameters, where)), own, where)
+    return call(partial(Setup, policy(kind, rest, where)), own, where)
 
 
 def model(entry: str | dict[str, Any], where: str) -> GP:
@@ -87,7 +94,31 @@ def design(entry: str | dict[str, Any], where: str) -> Design:
 
 
 def default_policies(env: Env) -> list[str]:
-    return ["ucb", "ei" if (env.space.size or 0) > MOST_ARMS_FOR_THOMPSON else "thompson", "random"]
+    many, quick = (
+        (env.space.size or 0) > MOST_ARMS_FOR_THOMPSON,
+        "find-best" if env.outcomes else "ei",
+    )
+    return ["ucb", quick if many else "thompson", "random"]
+
+
+def first_points(name: str | None, starts: list[str] | None) -> Design | None:
+    """From `--design`, or from each `--start`, such as "0.5,0.9" or "heat=20,base=K"."""
+    if not starts:
+        return None if name is None else design(name, "--design")
+    if name is not None:
+        raise ValueError("--start and --design both give the first points; use one of them")
+    points: list[Any] = []
+    for text in starts:
+        pairs = [part.strip().rpartition("=") for part in text.split(",")]
+        named = {key: _value(value) for key, _, value in pairs}
+        points.append([_value(value) for *_, value in pairs] if "" in named else named)
+    return tb.designs.Given(points)
+
+
+def require_safe_start(policies: dict[str, Setup], shared: Design | None, remedy: str) -> None:
+    for name, own in policies.items():
+        if own.policy.is_safe and not isinstance(own.design or shared, tb.designs.Given):
+            raise ValueError(f"{name} starts from actions that are known to be safe: {remedy}")
 
 
 def policies_from_text(texts: list[str]) -> dict[str, Setup]:
@@ -108,8 +139,8 @@ def environment_from_options(
     """A test function's name or a table's path, and the options of `compare`."""
     path, given = Path(word), {name: value for name, value in for_table.items() if value}
     common = {"noise": noise, "duration": _value(duration)}
-    if word.lower() in tb.envs.NAMED or not (path.suffix or path.is_file()):
-        env = test_function(word, {**common, "shift": shift or 0.0}, word)
+    if word.lower() in _functions() or not (path.suffix or path.is_file()):
+        env = test_function(word, common | ({"shift": shift} if shift else {}), word)
         for name in given:
             raise ValueError(f"--{name} is for tables, and {word} is a test function")
         return word.lower(), env
@@ -129,6 +160,10 @@ def as_table(entry: Any, key: str, where: str) -> dict[str, Any]:
     if not isinstance(entry, str | dict):
         raise ValueError(f"{key} in {where} must be a name or a table, not {entry!r}")
     return {"type": entry} if isinstance(entry, str) else dict(entry)
+
+
+def _functions() -> dict[str, Callable[..., Env]]:
+    return tb.envs.NAMED | tb.envs.NAMED_WITH_OUTCOMES
 
 
 def _with_duration(options: dict[str, Any], where: str) -> dict[str, Any]:

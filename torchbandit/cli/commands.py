@@ -3,9 +3,11 @@
 import shlex
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from torchbandit.cli.names import RESULTS
 from torchbandit.configs import check_known
@@ -73,8 +75,10 @@ def report(study: Study, folder: Path, baseline: str | None) -> None:
 
     # A figure is only saved here, so no display is needed.
     pyplot.switch_backend("agg")
+    each = (run.kinds("cumulative", "average", "simple") for run in study.runs.values())
+    kinds = list(dict.fromkeys(chain.from_iterable(each)))
     for name, x in curves.items():
-        figure = study.plot(["cumulative", "average", "simple"], x=x)[0].figure
+        figure = np.ravel(study.plot(kinds, x=x))[0].figure
         for suffix in ("png", "pdf"):
             save(figure, folder / f"{name}.{suffix}")
         pyplot.close(figure)

@@ -1,6 +1,5 @@
 """Reads a study from a TOML file. docs/command-line.md lists the keys."""
 
-from inspect import signature
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -28,11 +27,11 @@ MODEL_KEYS: dict[str, Any] = {
     "likelihood": str,
     "forgetting": int | float | str,
 }
-_PARAMETERS = {key for name in POLICIES.values() for key in signature(getattr(tb, name)).parameters}
+_PARAMETERS = {key for name in POLICIES.values() for key in build.parameters(getattr(tb, name))}
 POLICY_KEYS = ["type", *SETUP_KEYS, *sorted(_PARAMETERS)]
 FUNCTION_KEYS: dict[str, Any] = {
     "type": str,
-    "noise": int | float,
+    "noise": int | float | dict,
     "shift": int | float,
     "duration": int | float | str,
 }
@@ -69,6 +68,8 @@ def read_study(file: Path) -> dict[str, Any]:
             _model_table(options.get("model", {}), where)
             policies[label] = build.setup(kind, options, model, where)
     study["policies"] = policies
+    remedy = 'give it design = { type = "given", points = [[0.5, 0.9]] }'
+    build.require_safe_start(policies, study.get("design"), remedy)
     study["environments"] = {
         name: _environment(name, entry, file.parent)
         for name, entry in _entries(study, "environments").items()

@@ -6,6 +6,7 @@ POLICIES = {
     "thompson": "Thompson",
     "ts": "Thompson",
     "find-best": "FindBest",
+    "safe-ucb": "SafeUCB",
     "random": "Random",
     "ei": "ExpectedImprovement",
     "pi": "ProbabilityOfImprovement",

@@ -4,6 +4,7 @@ from torchbandit.lazy import exports
 
 _HOMES = {
     **dict.fromkeys(("posterior", "progress", "relevance", "slices"), "plot.bandit"),
+    "front": "plot.pareto",
     "lift": "plot.ab_test",
     "regret_curves": "plot.regret",
 }

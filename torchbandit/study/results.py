@@ -97,13 +97,13 @@ class Study(Mapping[Any, Run]):
 
     def plot(
         self,
-        kind: str | Sequence[str] = "cumulative",
+        kind: str | Sequence[str] | None = None,
         path: FilePath | None = None,
         **options: Any,
     ) -> Any:
-        """Regret by round or, with `x="time"`, by time, as Matplotlib axes.
+        """Regret, violations or hypervolume by round or, with `x="time"`, by time.
 
-        See `tb.plot.regret_curves`.
+        It gives Matplotlib axes. See `tb.plot.regret_curves`.
         """
         from torchbandit.plot.regret import regret_curves
 

@@ -226,15 +226,13 @@ class Run:
         """
         from torchbandit.live.bandit import Bandit
 
-        settings, numbers = self.settings, self.problems.tolist()
+        settings = self.settings
         if settings.every > 1 or not settings.actions:
             raise ValueError("a bandit needs every action, so run with every=1 and actions=True")
-        if (problem := as_count(as_scalar(problem), "problem", least=0)) not in numbers:
-            raise ValueError(f"this run of {len(numbers):,} problems has no problem {problem}")
+        row = self.row_of(problem)
         parts = made(
             self.makers, {"space": space, "policy": policy, "model": model, "design": design}
         )
-        row = numbers.index(problem) if self._instant.dim() > 1 else slice(None)
         trials = {
             "x": self.actions,
             "reward": stacked("reward", self.data, self.env_info.outcomes),
@@ -251,15 +249,32 @@ class Run:
             **parts,
             trials={name: own[row].numpy() for name, own in trials.items() if own is not None},
             arrivals=arrivals(settings, self.times[row]),
-            problem=problem,
+            problem=int(problem),
             total=self.total,
             seed=settings.seed,
             **goal,
             repeats=settings.repeats,
         )
 
+    def row_of(self, problem: int) -> int | slice:
+        """The index that picks the problem with this number from the run's tensors."""
+        numbers = self.problems.tolist()
+        if (problem := as_count(as_scalar(problem), "problem", least=0)) not in numbers:
+            raise ValueError(f"this run of {len(numbers):,} problems has no problem {problem}")
+        return numbers.index(problem) if self._instant.dim() > 1 else slice(None)
+
+    def kinds(self, *regrets: str) -> list[str]:
+        """These kinds of regret as far as they say something here, and those of the outcomes."""
+        kinds = [own for own in regrets if own != "recommended" or self.settings.recommend]
+        if self.has_front:
+            shown = kinds if self.knows_optimum else [own for own in kinds if own == "recommended"]
+            kinds = ["hypervolume", *shown]
+        return kinds + ["violations"] * ("violations" in self.data)
+
     def measure_name(self, kind: str) -> str:
         """The name under which tables show a kind of `measure`."""
+        if kind == "recommended" and self.has_front and not self.knows_optimum:
+            return "recommended_hypervolume"
         return measure_name(kind, self.knows_optimum)
 
     def measure(self, kind: str) -> Tensor:
@@ -305,6 +320,10 @@ class Run:
     @property
     def lower_is_better(self) -> bool:
         return self.knows_optimum or self.env_info.minimize
+
+    def wants_low(self, kind: str) -> bool:
+        """Whether a lower value of this kind of measure is the better one."""
+        return kind == "violations" or (kind != "hypervolume" and self.lower_is_better)
 
     @property
     def has_front(self) -> bool:

@@ -14,14 +14,14 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchbandit.envs.base import Env
-from torchbandit.outcomes.goals import Outcomes
 from torchbandit.study.checkpoint import TRACED, Checkpoint, capture, restore, watch_policy
 from torchbandit.study.measures import Running, measure_name
-from torchbandit.study.outcomes import by_outcome, hypervolumes, violations
+from torchbandit.study.outcome_columns import outcome_columns, outcome_fields, recommended_columns
+from torchbandit.study.outcomes import by_outcome
 from torchbandit.study.rollout import Rollout, Turn
 from torchbandit.study.run import Columns, kept_rounds
 from torchbandit.study.setups import Job
-from torchbandit.tensors import CPU, DOUBLE, as_double, constant, own_mode
+from torchbandit.tensors import CPU, DOUBLE, constant, own_mode
 
 Advance = Callable[[int], object]
 
@@ -116,7 +116,10 @@ def play_out(
     scores, outcomes = played.scores, job.env.outcomes
     if outcomes is not None:
         data |= by_outcome("reward", data.pop("reward"), outcomes)
-        scores, measures, carried = _outcome_measures(job, rollout, played, earlier)
+        every_round = played.every_round | {"score": scores}
+        scores, measures, carried = outcome_columns(
+            job, rollout, every_round, played.known, earlier
+        )
         data |= measures
     size = sum(values.nbytes for values in data.values()) * settings.kept() // settings.kept(after)
     state = capture(rollout, size) if job.code is not None and unchanged() else {}
@@ -174,7 +177,7 @@ def _rounds(job: Job, rollout: Rollout, after: int, advance: Advance) -> _Played
         for count, turn in enumerate(rollout.rounds(settings.rounds, *timing), 1):
             _score(turn, known, scores[count - 1])
             if outcomes is not None:
-                every_round.append(_outcome_fields(turn, outcomes))
+                every_round.append(outcome_fields(turn, outcomes))
             if job.code:
                 fields = traced_fields(turn, job.env)
                 trace.append({name: own[:TRACED] for name, own in fields.items()})
@@ -198,46 +201,6 @@ def _rounds(job: Job, rollout: Rollout, after: int, advance: Advance) -> _Played
     return _Played(
         columns, trace.columns, scores, known, every_round.columns, host.result(), failures
     )
-
-
-def _outcome_fields(turn: Turn, outcomes: Outcomes) -> Columns:
-    if turn.succeeded is None:
-        return {"value": turn.mean}
-    return {
-        "value": turn.mean,
-        "incomplete": ~turn.succeeded,
-        "failed": outcomes.failed(turn.reward),
-    }
-
-
-def _outcome_measures(
-    job: Job, rollout: Rollout, played: _Played, earlier: Checkpoint
-) -> tuple[Float[Tensor, "T B"], Columns, Columns]:
-    """Every round's score, the columns of the kept rounds, and what later rounds go on from."""
-    outcomes, scores = job.env.outcomes, played.scores.T.cpu()
-    assert outcomes is not None
-    values = played.every_round["value"].transpose(0, 1).cpu()
-    names = (name for name in ("violations", "front") if name in earlier.state)
-    carried: Columns = {name: torch.from_numpy(earlier.state[name]) for name in names}
-    columns, final = by_outcome("value", values, outcomes), {}
-    if outcomes.constraints:
-        columns["violations"] = violations(outcomes, values)
-        totals = columns["violations"].cumsum(1) + carried.get("violations", 0)
-        columns["cumulative_violations"], carried["violations"] = totals, totals[:, -1:].clone()
-    if len(outcomes.objectives) > 1:
-        final["reference"] = reference = rollout.problems.reference
-        volumes, carried["front"] = hypervolumes(outcomes, values, reference, carried.get("front"))
-        columns["hypervolume"], scores = volumes, _score_of_volume(volumes, rollout, played.known)
-    columns[measure_name("instant", played.known)] = scores
-    places = kept_rounds(job.settings, earlier.rounds) - earlier.rounds - 1
-    return scores.T, {name: own[:, places] for name, own in columns.items()} | final, carried
-
-
-def _score_of_volume(volumes: Float[Tensor, "B n"], rollout: Rollout, known: bool) -> Tensor:
-    if not known:
-        return volumes
-    optimum = rollout.problems.optimum(1, rollout.problems.context(1))
-    return as_double(optimum, "optimum", CPU).view(-1, 1) - volumes
 
 
 def traced_fields(turn: Turn, env: Env) -> Columns:
@@ -313,17 +276,10 @@ def _fields(turn: Turn, job: Job, rollout: Rollout) -> Columns:
 def _recommendation(rollout: Rollout, known: bool) -> Columns:
     turn = rollout.recommendation()
     name, action = _action(turn)
-    score, outcomes, values = _score(turn, known).cpu(), rollout.env.outcomes, {}
-    if outcomes is not None:
-        values = by_outcome("recommended_value", turn.mean.cpu(), outcomes)
-        if len(outcomes.objectives) > 1:
-            volumes = hypervolumes(outcomes, rollout.front().cpu(), rollout.problems.reference)[0]
-            values["recommended_hypervolume"] = volumes[:, -1]
-            score = _score_of_volume(volumes, rollout, known)[:, -1]
-    return values | {
-        measure_name("recommended", known): score,
+    return {
+        measure_name("recommended", known): _score(turn, known).cpu(),
         f"recommended_{name}": (action.int() if name == "arm" else action).cpu(),
-    }
+    } | recommended_columns(rollout, turn, known)
 
 
 def _host_like(buffers: Columns) -> Columns:

@@ -75,6 +75,6 @@ def samples(runs: dict[str, Run], kind: str, times: np.ndarray | None = None) ->
     }
     if not any(np.isnan(sample).any() for sample in values.values()):
         return values
-    worse = np.fmax if next(iter(runs.values())).lower_is_better else np.fmin
+    worse = np.fmax if next(iter(runs.values())).wants_low(kind) else np.fmin
     worst = worse.reduce([worse.reduce(sample) for sample in values.values()])
     return {policy: np.where(np.isnan(sample), worst, sample) for policy, sample in values.items()}

@@ -97,7 +97,10 @@ def summarise(study: Study, baseline: str | None, confidence: float) -> Summary:
                 "seconds": run.seconds,
                 "failure_rate": run.failures.double().mean().item() / run.settings.rounds,
             }
-        for kind in ("cumulative", "simple", "recommended")[: 2 + first.settings.recommend]:
+            if "violations" in run.kinds():
+                broken = run.cumulative_violations[:, -1].mean().item()
+                rows[name, policy]["violation_rate"] = broken / run.settings.rounds
+        for kind in first.kinds("cumulative", "simple", "recommended"):
             measure = first.measure_name(kind)
             measures[measure] = None
             for policy, figures in _final_figures(runs, kind, baseline, confidence).items():
@@ -114,7 +117,7 @@ def curves(study: Study, confidence: float, x: str) -> pd.DataFrame:
         columns: dict[str, dict[str, Any]] = {
             own: {"environment": name, "policy": own} for own in runs
         }
-        for kind in ("cumulative", "average", "simple"):
+        for kind in next(iter(runs.values())).kinds("cumulative", "average", "simple"):
             for policy, (places, figures) in mean_curves(runs, kind, x, confidence).items():
                 measure = runs[policy].measure_name(kind)
                 names = (x, measure, f"{measure}_low", f"{measure}_high")
@@ -138,7 +141,7 @@ def _final_figures(
                 run.problems.numpy(), runs[baseline].problems.numpy(), True, return_indices=True
             )
             if len(difference := finals[policy][ours] - finals[baseline][theirs]):
-                lead = np.sign(-difference if run.lower_is_better else difference).mean()
+                lead = np.sign(-difference if run.wants_low(kind) else difference).mean()
                 paired = [*interval(difference, confidence), (1 + lead) / 2]
         values = [*interval(finals[policy], confidence), np.median(finals[policy]), *paired]
         figures[policy] = dict(zip(SUFFIXES, map(float, values), strict=True))
@@ -157,7 +160,15 @@ def _note(study: Study, baseline: str, confidence: float) -> str:
         ("The optimum of {} is an estimate.", lambda run: run.env_info.optimum_is_estimate),
         (
             "The optimum of {} is unknown, so noiseless values stand in for regret.",
-            lambda run: not run.knows_optimum,
+            lambda run: not (run.knows_optimum or run.has_front),
+        ),
+        (
+            "On {}, a round that is not feasible scores worse than the worst action.",
+            lambda run: "violations" in run.kinds() and not run.has_front,
+        ),
+        (
+            "On {}, regret is the hypervolume that is still missing.",
+            lambda run: run.has_front and run.knows_optimum,
         ),
         ("Actions beat the stated optimum of {}: check optimum= and minimize=.", _beats_optimum),
     ):
