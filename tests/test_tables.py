@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import torchbandit as tb
 from torchbandit.spaces.columns import encode_columns, is_log_spaced
 from torchbandit.tables import read_measurements
 
@@ -156,6 +157,8 @@ def test_description(read):
         ("x,yield\na,5\nb,3\n,4\n", "row 4: '' may label"),
         (TEXT + "Total,CsF,0.55,80.5\n", "row 6: 'Total' may label"),
         ("x,t,yield\na,1,5\n,2,3\nb,1,8\n,2,1\n", "row 3: '' may mean none, or the label above"),
+        ("x,yield\nDMF,5\ndmf,3\nDMF,8\n", "row 3: 'dmf' may be 'DMF' or another label"),
+        ("x,yield\nTHF.,5\nTHF,3\nTHF,8\n", "row 2: 'THF.' may be 'THF'"),
         ("Yield,YIELD\n1,2\n", "could mean any"),
         ("0,1,2\n5,6,7\n", "header or a measurement"),
         ("id,yield\n1,5\n2,6\n", "no features .* 'id' is a row id"),
@@ -248,6 +251,7 @@ def test_columns_with_two_readings_are_refused(grid):
         ("x;yield\n2,5;950\n3;1,200\n", None, [950, 1.2]),
         ("x\tyield\n0.5\t950\n3\t1.200\n", None, [950, 1.2]),
         ("x,yield\n20,950\n20.0,1.200\n", None, [950, 1.2]),
+        ("x,yield\nCO,9\nCo,3\nNi,5\n", None, [9, 3, 5]),
         ("x,yield\nmax,9\nsum,3\nmean,5\n", None, [9, 3, 5]),
         ("x,yield\ntotal,9\npartial,3\ntotal,5\n", None, [9, 3, 5]),
     ],
@@ -259,6 +263,17 @@ def test_tables_with_one_reading_load(read, text, decimal, rewards):
 def test_a_blank_label_is_a_level(read):
     table = read("base,salt,yield\nA,,3\nA,LiCl,8\nB,,5\nB,LiCl,1\n")
     assert table.arms.values.tolist() == [["A", ""], ["A", "LiCl"], ["B", ""], ["B", "LiCl"]]
+
+
+def test_several_outcomes_pay_their_own_means():
+    frame = pd.DataFrame(
+        {"x": list("aabcd"), "y": [1, 3, 9, 5, None], "Heat": [70, None, 90, 60, None]}
+    )
+    env = tb.envs.Table(frame, outcomes={"heat": tb.AtMost(80), "y": tb.Maximize()})
+    assert env.means.tolist() == [[70, 2], [90, 9], [60, 5]]
+    run = tb.simulate(env, tb.Random(), problems=1, rounds=3, repeats=False)
+    assert sorted(run.rewards["y"][0].tolist()) == [2, 5, 9]
+    assert run.violations.sum() == 1
 
 
 def test_workbooks(tmp_path):

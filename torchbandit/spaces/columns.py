@@ -160,15 +160,20 @@ def describe_column(name: Hashable, content: list[Any] | np.ndarray) -> str:
         scale = ", log-spaced" if is_log_spaced(content) else ""
         span = f"from {content.min():g} to {content.max():g}"
         return f"{name}: number, {len(np.unique(content)):,} levels {span}{scale}"
-    labels = [str(level) for level in content]
-    line = f"{name}: category, {len(labels)} levels {reprlib.repr(labels)}"
-    # Not merged: CO and Co are different substances.
-    seen: dict[str, str] = {}
-    for label in labels:
-        alike = seen.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
-        if alike != label:
-            return f"{line}; {alike!r} and {label!r} look alike but count as different"
-    return line
+    line = f"{name}: category, {len(content)} levels {reprlib.repr(list(map(str, content)))}"
+    pairs = lookalikes(content)[:1]
+    return line + "".join(f"; {a!r} and {b!r} look alike but count as different" for a, b in pairs)
+
+
+def lookalikes(labels: list[Any]) -> list[tuple[Any, Any]]:
+    """Pairs that may be two spellings of one label. They are not merged: CO is not Co."""
+    firsts = {loose(label): label for label in reversed(labels)}
+    return [(first, label) for label in labels if (first := firsts[loose(label)]) is not label]
+
+
+def loose(label: object) -> str:
+    """Without regard to letter case, the width of letters and a full stop."""
+    return " ".join(unicodedata.normalize("NFKC", str(label)).casefold().rstrip(".").split())
 
 
 def _mostly_numbers(column: pd.Series) -> bool:
@@ -226,5 +231,5 @@ def cell_error(column: pd.Series, bad: pd.Series | np.ndarray, problem: str) -> 
     """An error on the first bad cell."""
     first = int(np.argmax(np.asarray(bad, dtype=bool)))
     value = column.iloc[first]
-    shown = repr(value) if isinstance(value, str) else f"the value ({value})"
+    shown = repr(value) if isinstance(value, str) else "the value"
     return ValueError(f"Column {column.name!r}, row {column.index[first]}: {shown} {problem}")

@@ -42,9 +42,9 @@ def estimate(row: pd.Series, name: str) -> str:
 
 
 def plain(cells: pd.DataFrame, note: str) -> str:
-    rows = ["  ".join(row).rstrip() for row in _padded(cells, _one_line)]
+    rows = ["  ".join(row).rstrip() for row in _padded(cells, one_line)]
     rows.insert(1, "-" * max(map(len, rows)))
-    return "\n".join([*rows, "", *textwrap.wrap(_one_line(note), 96)])
+    return "\n".join([*rows, "", *textwrap.wrap(one_line(note), 96)])
 
 
 def markdown(cells: pd.DataFrame, note: str) -> str:
@@ -63,7 +63,7 @@ def latex(cells: pd.DataFrame, note: str) -> str:
         " & ".join(row) + r" \\" for row in _padded(cells.assign(**figures), _latex_text)
     )
     alignment = "".join("l" if name in LABELS else "r" for name in cells)
-    lines = [f"% {_one_line(note)}", rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header]
+    lines = [f"% {one_line(note)}", rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header]
     return "\n".join([*lines, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""])
 
 
@@ -104,16 +104,16 @@ def _padded(cells: pd.DataFrame, quote: Any) -> list[tuple[str, ...]]:
     return list(zip(*columns, strict=True))
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _markdown_text(text: str) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", _one_line(text))
+    return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", one_line(text))
 
 
 def _latex_text(text: str) -> str:
-    return "".join(_LATEX.get(character, character) for character in _one_line(text))
+    return "".join(_LATEX.get(character, character) for character in one_line(text))
 
 
 def _latex_figure(text: str) -> str:

@@ -12,18 +12,18 @@ import pandas as pd
 
 from torchbandit.files import FilePath
 from torchbandit.spaces.columns import NUMBER, as_text, cell_error
-from torchbandit.tables.files import WORKBOOKS, read_delimited, read_workbook
+from torchbandit.tables.files import WORKBOOKS, Dialect, read_delimited, read_workbook
 
 DONE, PENDING, FAILED = "done", "pending", "failed"
 
 
 @dataclass(frozen=True, eq=False)
 class Sheet:
-    """The `cells` under their names, the `header` as it is written, and how they were found."""
+    """The `cells` under their names, any `header` as it is written, and how they were found."""
 
     cells: pd.DataFrame
     header: list[str]
-    separator: str
+    dialect: Dialect | None = None
     notes: list[str] = field(default_factory=list)
 
     def find(self, wanted: object) -> str:
@@ -44,12 +44,13 @@ class Sheet:
             raise ValueError(f"decimal must be '.' or ',', not {given!r}")
         if given:
             return given
+        separator = self.dialect.separator if self.dialect else "\t"
         is_text = [dtype.kind in "OU" for dtype in self.cells.dtypes]
         texts = self.cells.loc[:, is_text]
         grouped = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
         for names, comma, point in (
             (texts.columns.isin(numeric), r"\d+", r"\d*"),
-            (slice(None), r"\d+" if self.separator == ";" else "0", "0"),
+            (slice(None), r"\d+" if separator == ";" else "0", "0"),
         ):
             cells = as_text(
                 pd.Series(texts.loc[:, names].head(1000).to_numpy().ravel(), dtype=object)
@@ -63,26 +64,31 @@ class Sheet:
                 return "," if commas > points else "."
         for text in (as_text(texts[name]) for name in numeric + others if name in texts):
             doubtful = text.str.fullmatch(grouped)
-            if self.separator not in (";", "\t"):
+            if separator not in (";", "\t"):
                 doubtful &= text.str.contains(",")
             if doubtful.any() and text.str.fullmatch(r"[-+]?\d+|\D*|" + grouped).all():
                 raise cell_error(
                     text, doubtful, "may have a decimal mark or a mark between thousands. "
                     "Take such marks out of whole numbers, or set `decimal` to '.' or ','.",
                 )  # fmt: skip
-        return "."
+        return "," if separator == ";" else "."
 
 
-def read_sheet(source: pd.DataFrame | FilePath, known: Sequence[object] = ()) -> Sheet:
+def read_sheet(
+    source: pd.DataFrame | FilePath,
+    known: Sequence[object] = (),
+    encoding: str = "utf-8",
+    sheet: str | None = None,
+) -> Sheet:
     """`known` are names that the header should hold, which find it among titles and sheets."""
     if isinstance(source, pd.DataFrame):
         header = [str(name).strip() for name in source.columns]
-        return Sheet(source.set_axis(_names(header), axis=1).dropna(how="all"), header, ",")
-    path, separator = Path(source).expanduser(), "\t"
+        return Sheet(source.set_axis(_names(header), axis=1).dropna(how="all"), header)
+    path, dialect = Path(source).expanduser(), None
     if path.suffix.lower() in WORKBOOKS:
-        sheets = read_workbook(path)
+        sheets = read_workbook(path, sheet)
     else:
-        rows, separator = read_delimited(path)
+        rows, dialect = read_delimited(path, encoding)
         sheets = {"": rows}
     found = {name: _first_row(rows, known) for name, rows in sheets.items() if len(rows)}
     if not found:
@@ -103,7 +109,7 @@ def read_sheet(source: pd.DataFrame | FilePath, known: Sequence[object] = ()) ->
         "There is no header, so columns are named by position, from 1.": not named,
         f"Skipped as units or types: {cells.head(1).to_numpy().ravel().tolist()}": units,
     }
-    return Sheet(cells.iloc[int(units) :], header, separator, [n for n in notes if notes[n]])
+    return Sheet(cells.iloc[int(units) :], header * named, dialect, [n for n in notes if notes[n]])
 
 
 def status(results: pd.Series) -> pd.Series:
@@ -114,8 +120,9 @@ def status(results: pd.Series) -> pd.Series:
 
 
 def plain_name(name: object) -> str:
-    """Without regard to letter case, spaces, underscores and how accents are stored."""
-    return " ".join(unicodedata.normalize("NFKC", str(name)).replace("_", " ").casefold().split())
+    """Without regard to letter case, spaces, underscores, and an apostrophe that marks text."""
+    text = unicodedata.normalize("NFKC", str(name)).removeprefix("'")
+    return " ".join(text.replace("_", " ").casefold().split())
 
 
 def nearest(wanted: object, names: Sequence[object]) -> str:
