@@ -11,6 +11,7 @@ from scipy import optimize, stats
 
 import torchbandit as tb
 from tests.test_without_a_gpu import waits_by_round
+from torchbandit.streams import Stream
 
 
 def mixture(kind, names="abcd"):
@@ -247,7 +248,7 @@ def test_draws_on_a_grid_are_exact_after_rows_off_it(learn):
     bandit = tb.Bandit(tb.Space(a=tb.Real(0, 1, step=0.25)), model=tb.GP(learn=learn, noise=1e-3))
     bandit.observe([0.1, 0.15, 0.62, 1.0], [0.0, 0.5, 1.0, 0.3])
     posterior = bandit.posterior()
-    samples = posterior.sample_arms(tb.streams.Stream.seeded(0, range(1)), 4000)[0]
+    samples = posterior.sample_arms(Stream.seeded(0, range(1)), 4000)[0]
     mean, std = posterior(posterior.arms.clone())
     assert samples.std(0).tolist() == pytest.approx(std[0].tolist(), rel=0.06)
     assert ((samples.mean(0) - mean[0]).abs() < 0.08 * std[0]).all()
@@ -361,10 +362,10 @@ def test_a_problem_plays_the_same_in_any_batch():
 
 def test_a_random_function_has_its_optimum_within_the_constraints():
     box = tb.Box([0, 0], [1, 1]).subject_to(tb.Linear([1, 1], equals=0.5))
-    run = tb.simulate(
-        tb.envs.GPSample(box), tb.Random(), design=tb.designs.Sobol(25), problems=4, rounds=25
-    )
-    assert -1e-6 < run.regret.amin(1).min() <= run.regret.amin(1).max() < 0.05
+    problems = tb.envs.GPSample(box).draw(Stream.seeded(0, range(4)))
+    along = torch.linspace(0, 0.5, 201, dtype=torch.float64)
+    values = problems.survey(tb.envs.Play(torch.stack([along, 0.5 - along], 1), None, 1))
+    torch.testing.assert_close(problems.optimum(1, None), values.amax(1), atol=1e-3, rtol=0)
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build")
