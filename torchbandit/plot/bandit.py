@@ -130,7 +130,8 @@ def relevance(
         view.modelled_mean(side.moved(points, side.at(unit))) - mean
         for side, unit in zip(view.sides, units.T[len(view.sides) :], strict=True)
     ]
-    shares = np.square(changes).mean(1) / (2 * mean.var() or 1)
+    with np.errstate(under="ignore"):
+        shares = np.square(changes).mean(1) / (2 * mean.var() or 1)
     order = shares.argsort()
     axes = ax or _panels(1, 1, 6.4, 1.2 + 0.3 * len(order))[0]
     names = [style.literal(view.sides[place].name) for place in order]

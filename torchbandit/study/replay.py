@@ -175,6 +175,7 @@ def _difference(stored: Arrays, again: Mapping[str, np.ndarray], rounds: list[in
     return None
 
 
+@np.errstate(all="ignore")
 def _differs(old: np.ndarray, new: np.ndarray) -> np.ndarray:
     if old.shape != new.shape:
         return np.ones(old.shape, bool)
@@ -189,6 +190,7 @@ def _failures_as_nan(values: np.ndarray) -> np.ndarray:
     return np.where(is_reward(values), values, np.nan)
 
 
+@np.errstate(all="ignore")
 def _unlike(stored: np.ndarray, first: np.ndarray, second: np.ndarray) -> bool:
     """If nothing changed, `stored` and `second` are exchangeable, so each of these is symmetric."""
     stored, first, second = map(_failures_as_nan, (stored, first, second))

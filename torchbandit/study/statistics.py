@@ -19,6 +19,7 @@ class Interval(NamedTuple):
     high: np.ndarray
 
 
+@np.errstate(all="ignore")
 def interval(sample: Sample, confidence: float) -> Interval:
     """Student's interval for the mean over problems. One problem gives NaN ends."""
     if not 0 < confidence < 1:

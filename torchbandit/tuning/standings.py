@@ -55,5 +55,6 @@ class Standings:
         span = np.ptp(leads, axis=0)
         # An objective in which the whole front is equal has no say.
         leads = leads[:, span > 0] / span[span > 0]
-        worth = np.where((leads > 0).all(1), leads.prod(1), leads.min(1))
+        with np.errstate(under="ignore"):
+            worth = np.where((leads > 0).all(1), leads.prod(1), leads.min(1))
         return int(self.front[worth.argmax()])
