@@ -254,6 +254,24 @@ def test_a_checkpoint_goes_on_in_a_wider_space(tmp_path):
     assert (len(after), result.params["a"] > 1.5) == (20, True)
 
 
+def test_a_checkpoint_gains_an_option_with_a_parameter_of_its_own(tmp_path):
+    def objective(f, a, scale=1, power=1):
+        return scale * f(a) ** power
+
+    options = {"checkpoint": tmp_path / "run", **QUIET}
+    common = {"a": tb.Int(0, 1), "scale": tb.Int(1, 2, when={"f": [math.sin]})}
+    rule = tb.Forbid(f=math.cos, a=0)
+    narrow = tb.Space(f=tb.Choice([math.sin, math.cos]), **common).subject_to(rule)
+    power = tb.Int(1, 2, when={"f": [math.exp]})
+    wide = tb.Space(f=tb.Choice([math.exp, math.cos, math.sin]), power=power, **common)
+    for space, size in ((narrow, 5), (wide, 10)):
+        result = tb.maximize(objective, space, **options)
+        assert (result.stopped, result.trials) == ("exhausted", size)
+    assert result.params == {"f": math.exp, "a": 1, "power": 2}
+    with pytest.raises(ValueError, match=r"is outside it.*Forbid"):
+        tb.maximize(objective, wide.subject_to(rule), **options)
+
+
 def test_a_file_that_is_no_checkpoint_is_left_alone(tmp_path):
     (tmp_path / "notes").write_text("my notes, of some length")
     with pytest.raises(ValueError, match="not a saved bandit"):

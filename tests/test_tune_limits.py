@@ -36,6 +36,20 @@ def test_the_start_is_played_first_exactly_and_once(tmp_path):
     assert len({own["rate"] for own in seen}) == 6
 
 
+def test_a_partial_start_is_completed_within_conditions_and_constraints():
+    space = tb.Space(
+        kernel=tb.Choice(["rbf", "linear", "poly"]),
+        degree=tb.Int(2, 5, when={"kernel": ["poly"]}),
+        a=tb.Real(0, 1),
+        b=tb.Real(0, 1),
+    ).subject_to(tb.Linear({"a": 1, "b": 1}, at_most=1))
+    start = [{"degree": 3, "a": 0.9}, {"kernel": "poly"}, {"kernel": "rbf", "degree": 3}]
+    history = tb.minimize(lambda **_: 0, space, 3, start=start).history()
+    assert list(history.kernel) == ["poly", "poly", "rbf"]
+    assert (history.degree[0], history.a[0], history.b[0] <= 0.1) == (3, 0.9, True)
+    assert list(history.degree.isna()) == [False, False, True]
+
+
 def test_a_start_comes_before_a_design_and_may_be_empty():
     design = tb.designs.Given([0.5, 0.75])
     for start, expected in (([0.25], [0.25, 0.5]), ([], [0.5, 0.75])):

@@ -48,12 +48,26 @@ def is_stored(space: Domain, description: dict[str, Any], arrays: Arrays) -> boo
 def rebuilt(description: dict[str, Any], arrays: Arrays, lender: Domain) -> Domain:
     """The space described. Its options that are code are taken from the `lender`'s."""
     lent, marks, parameters = _options(lender), description.get("marks", {}), []
+    by_name: dict[str, list[Supplied]] = defaultdict(list)
     for name, kind in description.get("parameters", ()):
         if name in lent and "choice" in kind:
             places = _positions(name, lent[name], kind["choice"], marks.get(name))
-            kind = kind | {"choice": [Supplied(lent[name][place]) for place in places]}
+            options = [Supplied(lent[name][place]) for place in places]
+            for described, option in zip(kind["choice"], options, strict=True):
+                by_name[json.dumps(described)].append(option)
+            kind = kind | {"choice": options}
         parameters.append([name, kind])
-    return build_space(description | {"parameters": parameters}, arrays)
+
+    def supplied(part: Any) -> Any:
+        """Conditions and forbidden combinations name options too."""
+        if not isinstance(part, dict):
+            return [supplied(own) for own in part] if isinstance(part, list) else part
+        found = by_name[json.dumps(part)] if "object" in part else []
+        if found and all(own.value is found[0].value for own in found):
+            return found[0]
+        return {key: supplied(own) for key, own in part.items()}
+
+    return build_space(supplied(description | {"parameters": parameters}), arrays)
 
 
 def require_same_order(space: Domain, description: dict[str, Any]) -> None:

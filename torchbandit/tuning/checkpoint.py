@@ -4,15 +4,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
 from torchbandit.descriptions import build
-from torchbandit.designs import NONE, Given
+from torchbandit.designs import NONE
 from torchbandit.files import FilePath, located
 from torchbandit.live.bandit import Bandit
 from torchbandit.live.options import rebuilt
 from torchbandit.live.saving import Snapshot
 from torchbandit.outcomes.goals import Outcomes
 from torchbandit.storage.locks import BusyError, locked
-from torchbandit.tuning.start import count_inside
 
 
 @contextmanager
@@ -49,7 +52,10 @@ def _loaded(fresh: Bandit, path: Path) -> Bandit:
         space = rebuilt(snapshot.settings["space"], snapshot.space, fresh.space)
         # The new design may have points that only the new space holds.
         old = Bandit.load(path, space=space, design=fresh.design and NONE, **parts)
-        bandit = old.with_space(fresh.space, design=fresh.design)
+        # A new option may bring parameters of its own, which were inactive in the past.
+        kinds = getattr(fresh.space, "parameters", {})
+        fill = {name: None for name in kinds if kinds[name].when and name not in space.names}
+        bandit = old.with_space(fresh.space, fill=fill, design=fresh.design)
         _require_wider(old, bandit)
     except ValueError as error:
         raise ValueError(
@@ -61,9 +67,12 @@ def _loaded(fresh: Bandit, path: Path) -> Bandit:
 
 def _require_wider(old: Bandit, new: Bandit) -> None:
     """Otherwise the best trial could be one that the new space rules out."""
-    for before, now in zip(*(own._ledger.records["x"] for own in (old, new)), strict=True):
-        try:
-            count_inside(old.space, Given(before[None]))
-        except ValueError:
-            continue  # It was observed by hand.
-        count_inside(new.space, Given(now[None]))
+    was, stays = _inside(old), _inside(new)
+    for number in (was & ~stays).nonzero()[:1].flatten().tolist():
+        fault = new.space.why_not(new._trial(number).params)
+        raise ValueError(f"trial {number} is outside it: {fault}")
+
+
+def _inside(bandit: Bandit) -> Bool[Tensor, " trials"]:
+    x = torch.from_numpy(bandit._ledger.records["x"].copy())
+    return bandit.space.contains(bandit.space.encode(x))

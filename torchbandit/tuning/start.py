@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -31,13 +30,9 @@ def start_design(space: Domain, start: Any, seed: int) -> Given:
     return Given(points)
 
 
-def count_inside(space: Domain, design: Given) -> int:
-    """Raises a ValueError for a point that is not in the space."""
-    return len(design.plan(space, Stream.seeded(0, range(1), CPU), Batch(range(1), 1)))
-
-
 def checked(space: Domain, design: Given) -> list[Trial]:
-    size = count_inside(space, design)
+    """Raises a ValueError for a point that is not in the space."""
+    size = len(design.plan(space, Stream.seeded(0, range(1), CPU), Batch(range(1), 1)))
     return Bandit(space, Random(), device=CPU, design=design).ask(size)
 
 
@@ -56,8 +51,16 @@ def _completed(given: Mapping[str, Any], draws: Bandit) -> Mapping[str, Any]:
     space = draws.space
     if unknown := [name for name in given if name not in space.names]:
         raise ValueError(f"it has {unknown[0]!r}, but the parameters are {space.names}")
+    if space.why_not(given) is None:
+        return given
+    allowed = []
     for _ in range(MOST_DRAWS):
         draws.cancel(trial := draws.ask())
-        with suppress(ValueError):
-            return checked(space, Given([point := trial.params | dict(given)]))[0].params
-    return point
+        if (fault := space.why_not(point := trial.params | dict(given))) is None:
+            allowed.append(point)
+            # To name a conditional parameter is to ask for a setting in which it is active.
+            if given.keys() <= space.params(space.read(point)[0].tolist(), None).keys():
+                return point
+    if not allowed:
+        raise ValueError(f"no setting was found with {dict(given)}: {fault}")
+    return allowed[0]
