@@ -171,22 +171,80 @@ def test_state_from_a_release_with_another_model_is_not_trusted(change, tmp_path
     torch.testing.assert_close(loaded.predict(x), refitted.predict(x))
 
 
-def test_the_file_of_format_1_opens_whole():
-    expected = json.loads((STORED / "bandit-1.json").read_text(encoding="utf-8"))
-    bandit = tb.Bandit.load(STORED / "bandit-1.safetensors")
-    assert (repr(bandit.space), bandit.seed) == (repr(MIXED), 5)
-    settings = bandit.minimize, bandit.repeats, bandit.policy, bandit.gp
-    assert settings == (True, False, tb.UCB(alpha=1.5), tb.GP())
+def stored(version):
+    expected = json.loads((STORED / f"bandit-{version}.json").read_text(encoding="utf-8"))
+    bandit = tb.Bandit.load(STORED / f"bandit-{version}.safetensors")
     history = bandit.history()
     assert list(history) == list(expected)
     for name, values in expected.items():
         assert list(map(str, history[name].astype(object).fillna("nan"))) == values
+    return bandit, history
+
+
+def test_the_file_of_format_1_opens_whole():
+    bandit, history = stored(1)
+    assert (repr(bandit.space), bandit.seed) == (repr(MIXED), 5)
+    settings = bandit.minimize, bandit.repeats, bandit.policy, bandit.gp
+    assert settings == (True, False, tb.UCB(alpha=1.5), tb.GP())
     done = history[history.state == "done"]
     mean = bandit.predict(done.astype(object).where(done.notna(), None)).mean
     assert np.corrcoef(mean, done.reward)[0, 1] > 0.9
     (trial,) = bandit.pending
     bandit.tell(trial, 1.0)
     assert bandit.ask().id == len(history)
+
+
+def test_the_file_of_format_2_opens_whole():
+    bandit, history = stored(2)
+    space = tb.Space(
+        kernel=tb.Choice(["rbf", "poly", None]),
+        degree=tb.Int(2, 5, when={"kernel": ["poly"]}),
+        size=tb.Choice(["s", "m", "l"], ordered=True),
+        a=tb.Real(0, 1, step=0.05),
+        b=tb.Real(0, 1),
+    ).subject_to(tb.Linear({"a": 1, "b": 1}, at_most=1), tb.Forbid(kernel="rbf", size="l"))
+    contexts = tb.Space(day=tb.Choice(["work", "rest"]), rain=tb.Real(0, 10))
+    goals = {"sales": tb.Maximize(0), "cost": tb.Minimize(), "heat": tb.AtMost(80)}
+    assert (repr(bandit.space), repr(bandit.contexts)) == (repr(space), repr(contexts))
+    assert (bandit.outcomes.goals, bandit.problem_numbers, bandit.seed) == (goals, [0, 2, 3], 5)
+    parts = tb.FindBest(), {"sales": tb.GP(likelihood="poisson")}, tb.designs.Sobol(4)
+    assert (bandit.policy, bandit.gp, bandit.design) == parts
+    for row in history.query("state == 'done' and problem == 0").to_dict("records"):
+        context = {name: row[name] for name in contexts.names}
+        cost = bandit.predict(row, context=context, problems=[0])["cost"].mean
+        assert cost.item() == pytest.approx(row["cost"], abs=0.1)
+    (trial,) = bandit.pending
+    bandit.tell(trial, {"sales": [3]})
+    assert bandit.ask(context=context).id == 13
+
+
+def test_only_choices_are_stored_so_that_a_later_release_may_change_its_defaults(tmp_path):
+    tb.Bandit(SQUARE, tb.UCB(alpha=1.5)).save(path := tmp_path / "bandit")
+    snapshot = Snapshot.read(path)
+    assert snapshot.settings["model"] == {"class": "GP", "fields": {}}
+    assert snapshot.settings["policy"]["fields"] == {"alpha": 1.5}
+    snapshot.settings["policy"]["fields"]["retired"] = 1
+    snapshot.write(path)
+    with pytest.raises(ValueError, match=r"UCB with \['retired'\].*policy=\.\.\."):
+        tb.Bandit.load(path)
+
+
+def test_safe_exploration_with_a_model_for_each_outcome_resumes_exactly(tmp_path):
+    def step(bandit):
+        trial = bandit.ask(context={"shift": "ab"[bandit.history().trial.size % 2]})
+        bandit.tell(trial, {"gain": bowl(trial.x), "heat": trial.x.sum()})
+        return trial.x
+
+    bandit = tb.Bandit(
+        SQUARE,
+        tb.SafeUCB(risk=0.05),
+        {"heat": tb.GP(noise=1e-4)},
+        design=tb.designs.Given([[0.1, 0.1], [0.2, 0.1]]),
+        outcomes={"gain": tb.Maximize(), "heat": tb.AtMost(1)},
+    )
+    for _ in range(6):
+        bandit.save(tmp_path / "bandit")
+        assert torch.equal(step(tb.Bandit.load(tmp_path / "bandit")), step(bandit))
 
 
 def test_the_record_reads_without_torchbandit(tmp_path):

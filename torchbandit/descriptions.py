@@ -54,6 +54,26 @@ def describe(value: Any, whole: bool = False) -> Any:
     return _describe(value, () if whole else None)
 
 
+def describe_choices(value: Any) -> Any:
+    """`describe`, less the fields left at their defaults, which a later release may change."""
+    return _without_defaults(describe(value))
+
+
+def _without_defaults(description: Any) -> Any:
+    match description:
+        case {"class": name, "fields": given} if kind := _class(name):
+            usual = {own.name: describe(own.default) for own in fields(kind)}
+            chosen = {field: own for field, own in given.items() if own != usual[field]}
+            return {"class": name, "fields": _without_defaults(chosen)}
+        case {"tensor": _}:
+            return description
+        case dict():
+            return {key: _without_defaults(own) for key, own in description.items()}
+        case list():
+            return [_without_defaults(own) for own in description]
+    return description
+
+
 def _describe(value: Any, parents: tuple[int, ...] | None) -> Any:
     """`parents` is None unless the description is whole."""
     value = value.item() if isinstance(value, np.generic) else value
@@ -111,6 +131,8 @@ def build(description: Any) -> Any:
         case {"forbid": values}:
             return Forbid(**build(values))
         case {"class": name, "fields": given} if kind := _class(name):
+            if gone := given.keys() - {field.name for field in fields(kind)}:
+                raise NotStoredError(f"{name} with {sorted(gone)}, which this release lacks")
             return kind(**{field: build(value) for field, value in given.items()})
         case {"tensor": values, "dtype": dtype}:
             return torch.tensor(build(values), dtype=getattr(torch, dtype), device="cpu")
@@ -163,6 +185,7 @@ def build_space(description: dict[str, Any], arrays: Arrays) -> Domain:
     raise NotStoredError(description["kind"])
 
 
+@np.errstate(under="ignore")
 def is_space(space: Domain, description: dict[str, Any], arrays: Arrays) -> bool:
     """Whether this is the space described, give or take another machine's rounding of arms."""
     own, own_arrays = describe_space(space)

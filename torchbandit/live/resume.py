@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchbandit.descriptions import Arrays, build, describe
+from torchbandit.descriptions import Arrays, build, describe, describe_choices
 from torchbandit.live import readings
 from torchbandit.live.cohort import Cohort, Forms
 from torchbandit.live.contexts import Contexts
@@ -28,10 +28,10 @@ def snapshot_of(fleet: Fleet) -> Snapshot:
     space, arrays = settings.space_description
     described = {
         "space": space,
-        "policy": describe(settings.policy),
+        "policy": describe_choices(settings.policy),
         "policy_class": type(settings.policy).__qualname__,
-        "model": describe(settings.model),
-        "design": describe(settings.design),
+        "model": describe_choices(settings.model),
+        "design": describe_choices(settings.design),
         "outcomes": describe(settings.outcomes and settings.outcomes.goals),
         "contexts": settings.contexts.described(),
         "problems": len(fleet.numbers) if settings.batched else None,
@@ -78,8 +78,9 @@ def restored(fresh: Fleet, snapshot: Snapshot) -> Fleet:
     fleet = Fleet.of(settings, ledger, cohorts, issued)
 
     probe, stored = _probe(fleet, records), snapshot.engine.get("probe", np.empty(0))
-    same = stored.shape == probe.shape and np.allclose(probe, stored, 1e-9, 1e-12, equal_nan=True)
-    same &= describe(settings.model) == described["model"]
+    with np.errstate(under="ignore"):
+        same = stored.shape == probe.shape and np.allclose(probe, stored, 1e-9, 1e-12, True)
+    same &= describe_choices(settings.model) == described["model"]
     remembers = type(settings.policy).__qualname__ == described.get("policy_class")
     if not same:
         fleet = fleet.rebuilt(settings, ledger, remembers)
