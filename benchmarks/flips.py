@@ -35,6 +35,13 @@ def state(folder: Path) -> Readable:
     return (path := _study(folder, "_0*.safetensors")), partial(Checkpoint.read, path)
 
 
+def space(folder: Path) -> Readable:
+    env = tb.Env(lambda x: x[..., 0], tb.Arms([[0.0, 1], [0.5, 2], [1, 4]]))
+    tb.simulate(env, tb.Random(), problems=2, rounds=3, out=folder)
+    store = Store(folder)
+    return next(folder.rglob("_space.safetensors")), store.makers(store.keys[0])["space"]
+
+
 def bandit(folder: Path) -> Readable:
     own = tb.Bandit(tb.Box([0], [1]))
     own.tell(own.ask(), 1.0)
@@ -49,7 +56,7 @@ def ab_test(folder: Path) -> Readable:
     return path, partial(ab_file.read, path)
 
 
-FILES = {own.__name__: own for own in (shard, arms, state, bandit, ab_test)}
+FILES = {own.__name__: own for own in (shard, arms, state, space, bandit, ab_test)}
 
 
 class Report(NamedTuple):

@@ -27,7 +27,7 @@ def run(folder, **changes):
 
 
 def files(folder):
-    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    paths = (path for path in folder.rglob("*") if path.is_file())
     return {path: (path.stat().st_ino, path.read_bytes()) for path in paths}
 
 
@@ -203,6 +203,19 @@ def test_damaged_and_foreign_folders_get_clear_errors(finished, tmp_path):
     manifest.unlink()
     with pytest.raises(ValueError, match="has shards but no manifest"):
         run(folder)
+
+
+def test_a_folder_of_format_2_opens_whole():
+    study = tb.load_study(SAVED.with_name("study-v2"))
+    plant, coins = study["plant", "ucb"], study["coins", "ucb"]
+    a, b = plant.actions.unbind(-1)
+    assert (a.shape, coins.regret.shape, study.missing) == ((2, 8), (2, 8), 0)
+    torch.testing.assert_close(plant.rewards, {"gain": a, "cost": a**2 + b, "heat": a + b})
+    assert torch.equal(plant.feasible, a + b <= 1)
+    torch.testing.assert_close(plant.hypervolume[0, 0], (a * (2 - a**2 - b))[0, 0])
+    bandit = plant.bandit(1)
+    assert bandit.space.constraints == (tb.Linear({"a": 1, "b": 1}, at_most=1.5),)
+    assert bandit.history().gain.tolist() == a[1].tolist()
 
 
 def test_a_folder_of_format_1_still_opens():

@@ -233,6 +233,14 @@ def test_a_mount_without_flushes_permissions_or_locks(kind, path, code, monkeypa
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
+def test_a_study_on_a_mount_without_locks(tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", refusing(errno.ENOLCK))
+    for rounds in (2, 3):
+        tb.simulate(tb.envs.Bernoulli([0.2, 0.5]), tb.Random(), 2, rounds, out=tmp_path)
+    (run,) = tb.load_study(tmp_path).values()
+    assert run.rewards.shape == (2, 3)
+
+
 def test_a_disk_that_fails_is_reported(kind, path, monkeypatch):
     monkeypatch.setattr(os, "fsync", refusing(errno.EIO))
     with pytest.raises(OSError, match="Input/output"):

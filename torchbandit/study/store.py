@@ -6,21 +6,20 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from torchbandit.descriptions import NotStoredError, build, build_space, describe_space
 from torchbandit.files import FilePath, drafts_of, located, write_atomically
 from torchbandit.outcomes.goals import Outcomes
 from torchbandit.spaces.base import Domain
+from torchbandit.storage import array_files
+from torchbandit.storage.locks import BusyError, locked
 from torchbandit.study import parquet
 from torchbandit.study.bandits import Makers
 from torchbandit.study.checkpoint import Checkpoint
@@ -178,26 +177,20 @@ class Store:
             if env_info.features is not None:
                 parquet.write_features(self._folder(name) / "_arms.parquet", env_info.features)
             description, arrays = describe_space(spaces[name])
-            content = save(
-                {key: own.copy() for key, own in arrays.items()}, {"space": json.dumps(description)}
-            )
+            content, _ = array_files.encode(arrays, {"space": json.dumps(description)})
             write_atomically(self._folder(name) / "_space.safetensors", content)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """One run writes at a time. The system frees the lock when its process dies."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / ".lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            print(f"Waiting for another run to finish with {self.path}", file=sys.stderr)
-            lock.acquire()
-        try:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self.path / MANIFEST, timeout=0))
+            except BusyError as error:
+                print(f"Waiting for another run to finish: {error}", file=sys.stderr)
+                stack.enter_context(locked(self.path / MANIFEST, timeout=None))
             self.manifest, self._horizons = self._read_manifest(), {}
             yield
-        finally:
-            lock.release()
 
     def _read_manifest(self) -> dict[str, Any]:
         path = self.path / MANIFEST
@@ -242,8 +235,7 @@ def _numbers(problems: range) -> str:
 
 def _read_space(path: Path) -> Domain:
     try:
-        with safe_open(path, framework="np") as file:
-            arrays = {name: file.get_tensor(name) for name in file.offset_keys()}
-            return build_space(json.loads(file.metadata()["space"]), arrays)
-    except (SafetensorError, OSError):
+        arrays, texts = array_files.read(path)
+    except (ValueError, OSError):
         raise NotStoredError("the space") from None
+    return build_space(json.loads(texts["space"]), arrays)
