@@ -157,7 +157,8 @@ class Bandit:
             noise: The reward's own known noise *variance*.
             count: With the Bernoulli likelihood, how many tries gave `reward` successes. With the
                 Poisson, the exposure in which `reward` events came.
-            x: The action that was really used, if it is not the one that was asked for.
+            x: The action that was really used, if it is not the one that was asked for. A dict
+                need name only the parameters that differ.
             where: In a batch, a mask of the trial's problems whose rewards have come. The others'
                 entries are ignored, and stay pending.
             message: A note for `history`, such as why the trial failed.
@@ -265,6 +266,7 @@ class Bandit:
         bandit = self._of(
             partial(translated, self._fleet, space, fill or {}, model=model, design=design)
         )
+        # It has every result that this one has, so it may replace the same files.
         bandit._revisions = copy(self._revisions)
         return bandit
 
@@ -429,13 +431,18 @@ class Bandit:
 
     @property
     def policy(self) -> Policy:
-        """The bandit's own copy. Another that is assigned takes over, with an empty memory."""
+        """The bandit's own copy. Another that is assigned takes over, with an empty memory.
+
+        Raises a ValueError if `SafeUCB` would take over from a policy that is not safe.
+        """
         return self._fleet.settings.policy
 
     @policy.setter
     @_exclusive
     def policy(self, policy: Policy) -> None:
         fleet, settings = self._fleet, self._fleet.settings
+        if isinstance(policy, Policy):
+            resume.require_safe_start(policy, self.policy.is_safe)
         batch = (
             Batch(range(len(fleet.home)), len(fleet.home)) if settings.batched else settings.batch
         )

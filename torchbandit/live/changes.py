@@ -12,9 +12,20 @@ from torch import Tensor
 from torchbandit.live import readings
 from torchbandit.live.contexts import Values
 from torchbandit.live.fleet import Fleet, Group, gathered
-from torchbandit.live.ledger import Ledger, Numbers, Records, Status, opened, table_of
+from torchbandit.live.ledger import (
+    CANCELLED,
+    PENDING,
+    Ledger,
+    Numbers,
+    Records,
+    Status,
+    copied,
+    opened,
+    table_of,
+)
 from torchbandit.live.progress import Progress, lasting, rows_of
 from torchbandit.live.trial import Trial, shown
+from torchbandit.tensors import as_scalar
 
 
 def ask(
@@ -101,8 +112,8 @@ def tell(
 
 
 def cancel(fleet: Fleet, number: int, where: Any) -> Fleet:
-    records = fleet.ledger.trial(number).copy()
-    records["status"] = Status.CANCELLED
+    records = copied(fleet.ledger.trial(number))
+    records["status"] = CANCELLED
     return _settled(fleet, number, where, records, False)
 
 
@@ -112,11 +123,11 @@ def correct(
     old, new = fleet.ledger.trial(number), _edited(fleet, number, reward, noise, count, x)
     chosen = _chosen(fleet, old, where)
     chosen = np.ones(len(old), dtype=bool) if chosen is None else chosen
-    for record in old[chosen & (old["status"] == Status.PENDING.value)][:1]:
+    for record in old[chosen & (old["status"] == PENDING)][:1]:
         place = _in_problem(fleet, record)
         raise ValueError(f"trial {number} is still pending{place}: tell it, with x= if need be")
     # A trial that was cancelled stays so until it is given a reward.
-    told = chosen & ((old["status"] != Status.CANCELLED.value) | (reward is not None))
+    told = chosen & ((old["status"] != CANCELLED) | (reward is not None))
     readings.finish(fleet.settings, finished := new[told])
     new[told], new[~chosen] = finished, old[~chosen]
     changed = [after.tobytes() != before.tobytes() for after, before in zip(new, old, strict=True)]
@@ -138,7 +149,7 @@ def refitted(fleet: Fleet, numbers: Numbers, ledger: Ledger) -> Fleet:
 def withdraw(fleet: Fleet, told: list[int]) -> Fleet:
     """Cancel a lone problem's trials that have been told already."""
     records, (cohort,) = fleet.ledger.records.copy(), fleet.cohorts.values()
-    records["status"][np.isin(records["trial"], told)] = Status.CANCELLED
+    records["status"][np.isin(records["trial"], told)] = CANCELLED
     # A `Given` design then offers their points again.
     asked = np.array(max(fleet.progress(cohort).state.asked - len(told), 0))
     ledger = Ledger.of(records, fleet.ledger.size, fleet.ledger.messages)
@@ -168,13 +179,17 @@ def trial_of(fleet: Fleet, number: int) -> Trial:
 
 
 def _edited(fleet: Fleet, number: int, reward: Any, noise: Any, count: Any, x: Any) -> Records:
-    records = fleet.ledger.trial(number).copy()
-    settings, shapes = fleet.settings, fleet.shapes(records)
-    readings.write_readings(
-        settings, shapes, records[:, None], None, reward=reward, noise=noise, count=count
-    )
+    records = copied(fleet.ledger.trial(number))
+    settings, reward = fleet.settings, as_scalar(reward)
+    if isinstance(reward, float) and len(records) == 1 and settings.outcomes is None:
+        # The usual call needs no shape checked, and so no tensor made.
+        records["reward"], reward = reward, None
+    if not (reward is None and noise is None and count is None):
+        given = {"reward": reward, "noise": noise, "count": count}
+        readings.write_readings(settings, fleet.shapes(records), records[:, None], None, **given)
     if x is not None:
-        readings.write_action(settings, shapes, records, x, "x=")
+        x = readings.completed(settings.space, records, x)
+        readings.write_action(settings, fleet.shapes(records), records, x, "x=")
     return records
 
 
@@ -188,7 +203,7 @@ def _settled(fleet: Fleet, number: int, where: Any, told: Records, moved: bool) 
         numbers, told = numbers[chosen], told[chosen]
         if not len(numbers):
             return fleet
-    if told["status"][0] != Status.CANCELLED.value:
+    if told["status"][0] != CANCELLED:
         readings.finish(fleet.settings, told)
     groups = fleet.groups(numbers)
     progress = [
@@ -205,7 +220,7 @@ def _settled(fleet: Fleet, number: int, where: Any, told: Records, moved: bool) 
 def _observed(fleet: Fleet, group: Group, table: Records) -> Progress:
     table = group.spread(table)
     if (where := group.where) is not None:
-        table["status"][~where] = Status.CANCELLED
+        table["status"][~where] = CANCELLED
     return fleet.progress(group.cohort).observed(fleet.settings, table)
 
 
@@ -213,7 +228,7 @@ def _alike(records: Records) -> list[tuple[Numbers, Records]]:
     """The problems that have as many of the records, and the same pending trials, with theirs."""
     numbers, row, counts = np.unique(records["problem"], return_inverse=True, return_counts=True)
     keys = [(count,) for count in counts.tolist()]
-    waiting = records["status"] == Status.PENDING.value
+    waiting = records["status"] == PENDING
     for place, trial in zip(row[waiting].tolist(), records["trial"][waiting].tolist(), strict=True):
         keys[place] += (trial,)  # type: ignore[assignment]
     kinds: dict[tuple[int, ...], int] = {}
@@ -254,8 +269,8 @@ def _chosen(fleet: Fleet, records: Records, where: Any) -> np.ndarray | None:
 
 
 def _require_pending(fleet: Fleet, number: int, records: Records) -> None:
-    if (status := records["status"]).any():
-        record = records[status != Status.PENDING.value][0]
+    if np.count_nonzero(status := records["status"]):
+        record = records[status != PENDING][0]
         state = Status(record["status"]).name.lower()
         raise ValueError(
             f"trial {number} is not pending{_in_problem(fleet, record)}: it is already {state}"

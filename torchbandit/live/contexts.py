@@ -61,7 +61,9 @@ class Contexts:
         free = not settled and self.declared is None
         if context is None:
             values = None
-        elif (cells := self._cells(context, free)) is not None:
+        elif (
+            cells := self._cells(context, free, shapes.problems is None and n is None)
+        ) is not None:
             return (Contexts(0) if free else self)._named(cells, shapes, n, grows or free)
         elif any(self.levels) and not free:
             raise ValueError(f"give the context by name: a dict of {list(self.names)}")
@@ -77,6 +79,16 @@ class Contexts:
         if values is not None and self.declared is not None:
             self.declared.read(values.reshape(-1, given))
         return self, values
+
+    def require_shared(self, old: "Contexts", values: Values, problems: int) -> None:
+        """A new category changes the models of all `problems`, so all of them must have met it."""
+        for place, levels in enumerate(self.levels):
+            for code in range(len(old.levels[place]) if old.levels else 0, len(levels)):
+                if len(values) < problems or not (values[..., place] == code).any(1).all():
+                    raise ValueError(
+                        f"{self.names[place]} = {levels[code]!r} is a new category for only some "
+                        f"problems of the batch, so {DECLARE}"
+                    )
 
     def encode(self, values: Values, device: torch.device) -> Float[Tensor, "B n features"]:
         numbers = torch.tensor(values, device=device)
@@ -111,12 +123,19 @@ class Contexts:
         levels = tuple(map(tuple, description.get("levels", ())))
         return Contexts(width, tuple(description.get("names", ())), levels)
 
-    def _cells(self, context: Any, free: bool) -> dict[Any, Any] | None:
-        """A table, or one of its rows, whose labels are not ours is read by position."""
+    def _cells(self, context: Any, free: bool, single: bool) -> dict[Any, Any] | None:
+        """A table, or one of its rows, whose labels are not ours is read by position.
+
+        Unless a `single` context is wanted, a series may be a column, whose labels are no names.
+        """
         if not hasattr(context, "to_numpy"):
             return cells_by_name(context, None)
         labels = list(context.keys())
-        if free and context.ndim == 2 and all(isinstance(label, str) for label in labels):
+        if (
+            free
+            and (single or context.ndim == 2)
+            and all(isinstance(label, str) for label in labels)
+        ):
             return cells_by_name(context, None)
         named = not free and self.names and set(self.names) & set(labels)
         return (
@@ -142,18 +161,15 @@ class Contexts:
             known = own.levels or [None] * own.width
             levels, numbers = zip(*map(_coded, own.names, flat, known), strict=True)
             own, values = replace(own, levels=levels), np.array(numbers, np.float64).T
-            own._check_growth(self, grows, shapes.problems is not None)
+            own._check_growth(self, grows)
         values = values.reshape(*shape, -1) if size else np.empty((*shape, own.width))
         return own, np.broadcast_to(values, (shapes.size, 1 if n is None else n, own.width))
 
-    def _check_growth(self, old: "Contexts", grows: bool, batched: bool) -> None:
+    def _check_growth(self, old: "Contexts", grows: bool) -> None:
         before = old.levels or [()] * self.width
         for name, levels, known in zip(self.names, self.levels, before, strict=True):
             if levels == known:
                 continue
-            if batched:
-                # One problem's new category would change the model of all the others.
-                raise ValueError(f"the context {name} is a category, so in a batch {DECLARE}")
             if not grows:
                 raise ValueError(
                     f"no trial has had {name} = {levels[len(known)]!r}, only {list(known)}; if it "

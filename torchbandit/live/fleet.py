@@ -147,6 +147,8 @@ class Fleet(NamedTuple):
         contexts, values = settings.contexts.read(context, shapes, n, ledger.size > 0, grows)
         if contexts == settings.contexts:
             return self, values
+        if grows and values is not None:
+            contexts.require_shared(settings.contexts, values, len(self.numbers))
         settings = replace(settings, contexts=contexts).checked()[0]
         ledger = ledger if ledger.size else Ledger.of(np.empty(0, settings.record_type), 0, {})
         return self.rebuilt(settings, ledger), values

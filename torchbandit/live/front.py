@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchbandit.engine import Engine
 from torchbandit.live import history
-from torchbandit.live.ledger import Records, Status, table_of
+from torchbandit.live.ledger import DONE, Records, table_of
 from torchbandit.live.looks import Look, checked_confidence
 from torchbandit.live.progress import actions_of
 from torchbandit.outcomes.goals import Outcomes
@@ -72,7 +72,7 @@ def volume(outcomes: Outcomes, front: Float[np.ndarray, "m k"], reference: Any) 
 
 def _front(look: Look, confidence: float) -> Front:
     records, confidence = look.fleet.records, checked_confidence(confidence)
-    records = records[records["status"] == Status.DONE.value]
+    records = records[records["status"] == DONE]
     parts = [Front(records[:0], records["reward"][:0], records["reward"][:0], np.empty(0))]
     for group, engine, state, context in look:
         if not len(own := records[np.isin(records["problem"], group.cohort.members)]):
@@ -85,7 +85,7 @@ def _front(look: Look, confidence: float) -> Front:
         table = table_of(own, group.cohort.numbers)
         same = _same_action(engine, table, actions, on_front)
         table = table[row]
-        same &= table["status"] == Status.DONE.value
+        same &= table["status"] == DONE
         front = Front(
             table[np.arange(len(row)), same.argmax(1)],
             means[on_front].numpy(force=True),

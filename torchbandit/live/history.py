@@ -7,7 +7,7 @@ import numpy as np
 
 from torchbandit.live import readings
 from torchbandit.live.fleet import Fleet
-from torchbandit.live.ledger import Records, Status, opened, ranks
+from torchbandit.live.ledger import CANCELLED, PENDING, Records, Status, opened, ranks
 from torchbandit.live.settings import Settings
 from torchbandit.live.shapes import Shapes
 from torchbandit.spaces.arms import Arms
@@ -91,10 +91,8 @@ def observations(
     readings.finish(settings, records)
     if (states := table.states()) is not None:
         # A trial that was pending and now has a reward is done.
-        silent = np.isnan(grid["reward"]).all(-1) & (states == Status.PENDING.value)
-        grid["status"] = np.where(
-            silent | (states == Status.CANCELLED.value), states, grid["status"]
-        )
+        silent = np.isnan(grid["reward"]).all(-1) & (states == PENDING)
+        grid["status"] = np.where(silent | (states == CANCELLED), states, grid["status"])
     if by_row and n:
         records["problem"], records["trial"] = table.places(fleet)
     records["trial"] += fleet.ledger.size

@@ -28,6 +28,10 @@ class Status(IntEnum):
     CANCELLED = 3
 
 
+# NumPy takes several times as long to compare with a member of an enum.
+PENDING, DONE, FAILED, CANCELLED = map(int, Status)
+
+
 @cache
 def record_type(dimension: int, contexts: int, outcomes: int) -> np.dtype:
     """`arm` is -1 except on `Arms`. Each of the `READINGS` is NaN where there is none."""
@@ -48,6 +52,15 @@ def _blank(kind: np.dtype) -> Records:
     for name in READINGS:
         record[name] = np.nan
     return record
+
+
+def copied(records: Records) -> Records:
+    """As bytes, which for a few records is ten times as quick as NumPy's copy of each field."""
+    return np.frombuffer(bytearray(records.tobytes()), records.dtype)
+
+
+def any_given(readings: np.ndarray) -> bool:
+    return bool(np.count_nonzero(readings == readings))
 
 
 def stamp_of(records: Records) -> int:
@@ -108,7 +121,7 @@ class Ledger(NamedTuple):
         if not len(records):
             return self
         pending, ids = self.pending.copy(), np.ascontiguousarray(records["trial"])
-        for number in np.unique(ids[records["status"] == Status.PENDING.value]).tolist():
+        for number in np.unique(ids[records["status"] == PENDING]).tolist():
             start, stop = ids.searchsorted([number, number + 1]).tolist()
             own = records[start:stop].copy()
             own["stamp"] = own["stamp"][0] or stamp_of(own)
@@ -119,7 +132,7 @@ class Ledger(NamedTuple):
     def settled(self, number: int, records: Records) -> "Ledger":
         """With new records for a pending trial, in which some problems may still wait."""
         pending = self.pending.copy()
-        if records["status"].all():
+        if np.count_nonzero(records["status"]) == len(records):
             start = pending.pop(number).start
             self.buffer[start : start + len(records)] = records
         else:
@@ -144,8 +157,8 @@ class Ledger(NamedTuple):
         """Without the others' records. A trial that is still pending keeps its shape."""
         records = self.records.copy()
         others = ~np.isin(records["problem"], problems)
-        records["status"][others] = Status.CANCELLED
-        waiting = records["trial"][records["status"] == Status.PENDING.value]
+        records["status"][others] = CANCELLED
+        waiting = records["trial"][records["status"] == PENDING]
         records = records[~others | np.isin(records["trial"], waiting)]
         left = set(np.intersect1d(records["trial"], list(self.messages)).tolist())
         return Ledger.of(records, self.size, {n: self.messages[n] for n in sorted(left)})
@@ -194,6 +207,6 @@ def table_of(records: Records, problems: Numbers) -> Records:
     row = problems.searchsorted(records["problem"])
     column = ranks(row)
     table = np.tile(records[:1], (len(problems), column.max(initial=-1) + 1))
-    table["status"] = Status.CANCELLED
+    table["status"] = CANCELLED
     table[row, column] = records
     return table

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchbandit.engine import Engine, State
 from torchbandit.live import readings
 from torchbandit.live.fleet import Fleet, Group, gathered
-from torchbandit.live.ledger import Numbers, Status
+from torchbandit.live.ledger import CANCELLED, Numbers
 from torchbandit.live.progress import Progress
 from torchbandit.live.trial import Action, Best, FeasibleBest, shown
 from torchbandit.predictions import Estimate
@@ -161,7 +161,7 @@ def is_exhausted(fleet: Fleet) -> bool:
     if space.size is None or fleet.ledger.size < space.size:
         return False
     records = fleet.records
-    records = records[records["status"] != Status.CANCELLED.value]
+    records = records[records["status"] != CANCELLED]
     action = records["arm"][:, None] if isinstance(space, Arms) else records["x"]
     distinct = np.unique(np.column_stack([records["problem"], np.nan_to_num(action)]), axis=0)
     return bool(np.bincount(distinct[:, 0].astype(np.intp), minlength=1).max() >= space.size)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchbandit.data import WEIGHT, Data
 from torchbandit.descriptions import Arrays
 from torchbandit.engine import Engine, State
-from torchbandit.live.ledger import Records, Status
+from torchbandit.live.ledger import CANCELLED, DONE, FAILED, PENDING, Records, any_given
 from torchbandit.live.settings import Settings
 from torchbandit.policies import memory
 from torchbandit.spaces.arms import Arms
@@ -48,20 +48,20 @@ class Progress(NamedTuple):
         If `moved`, the actions are not those that were asked for.
         """
         engine, state, pending = self.engine, self.state, self.pending.copy()
-        rows, status = pending[number], table["status"]
+        rows, states = pending[number], set(table["status"][:, 0].tolist())
         if where is None or not rows.present.numpy(force=True)[~where].any():
             del pending[number]
         else:
             pending[number] = rows.keeping(_mask(engine, ~where[:, None]))
-        if not (told := status != Status.CANCELLED.value).any():
+        if states == {CANCELLED}:
             return Progress(engine, state, pending)
         if moved:
             rows = Data.of(actions_of(engine, table), rows.context, time=rows.time)
         data = rewarded(engine, rows, table)
         if where is not None:
-            data = data.keeping(_mask(engine, told & where[:, None]))
+            data = data.keeping(_mask(engine, where[:, None]))
         whole = where is None and engine.outcomes is None and not data.any_merged
-        state = engine.tell(state, data, whole and status.max() == Status.DONE.value)
+        state = engine.tell(state, data, whole and states == {DONE})
         return Progress(engine, state, pending)
 
     def observed(self, settings: Settings, table: Records) -> "Progress":
@@ -71,9 +71,9 @@ class Progress(NamedTuple):
             return self
         rows, status = rows_of(settings, engine, state, table), table["status"]
         data = rewarded(engine, rows, table)
-        if not (told := (status == Status.DONE.value) | (status == Status.FAILED.value)).all():
+        if not (told := (status == DONE) | (status == FAILED)).all():
             data = data.keeping(_mask(engine, told))
-        waiting = status == Status.PENDING.value
+        waiting = status == PENDING
         for number in np.unique(table["trial"][waiting]).tolist():
             own = waiting & (table["trial"] == number)
             place = np.arange(len(table))[:, None], own.argmax(1)[:, None]
@@ -188,14 +188,14 @@ def rows_of(settings: Settings, engine: Engine, state: State, table: Records) ->
 def rewarded(engine: Engine, rows: Data, table: Records) -> Data:
     def column(values: np.ndarray) -> Tensor:
         own = values[..., 0] if engine.outcomes is None else values
-        return torch.from_numpy(own.copy()).to(engine.device)
+        return torch.as_tensor(own.copy(), device=engine.device)
 
     noise, count = table["noise"], table["count"]
     return engine.rewarded(
         rows,
         column(table["reward"]),
-        None if np.isnan(noise).all() else column(noise),
-        None if np.isnan(count).all() else column(np.nan_to_num(count, nan=1.0)),
+        column(noise) if any_given(noise) else None,
+        column(np.nan_to_num(count, nan=1.0)) if any_given(count) else None,
     )
 
 

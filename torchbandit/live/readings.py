@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchbandit.data import is_reward
-from torchbandit.live.ledger import Records, Status
+from torchbandit.live.ledger import DONE, FAILED, Records, any_given
 from torchbandit.live.settings import Settings
 from torchbandit.live.shapes import Shapes, cells_by_name
 from torchbandit.spaces.arms import Arms
@@ -47,15 +47,20 @@ def finish(settings: Settings, records: Records) -> None:
     """Mark these records as done or failed, once each outcome's model has accepted them."""
     rewards, noise, counts = records["reward"], records["noise"], records["count"]
     for place, model in enumerate(settings.models):
-        counted = not np.isnan(count := counts[:, place]).all()
-        model.check(rewards[:, place], np.nan_to_num(count, nan=1.0) if counted else None)
-        if not model.likelihood_part.is_additive and not np.isnan(noise[:, place]).all():
-            raise ValueError(f"the likelihood {model.likelihood!r} takes count=, and no noise=")
+        count = np.nan_to_num(counts[:, place], nan=1.0) if any_given(counts[:, place]) else None
+        try:
+            model.check(rewards[:, place], count)
+            if not model.likelihood_part.is_additive and any_given(noise[:, place]):
+                raise ValueError(f"the likelihood {model.likelihood!r} takes count=, and no noise=")
+        except ValueError as error:
+            if settings.outcomes is None:
+                raise
+            raise ValueError(f"{settings.outcome_names[place]}: {error}") from None
     if settings.outcomes is None:
-        records["status"] = Status.FAILED.value - is_reward(rewards[:, 0])
+        records["status"] = FAILED - is_reward(rewards[:, 0])
     else:
         failed = settings.outcomes.failed(torch.from_numpy(rewards.copy())).numpy()
-        records["status"] = Status.DONE.value + failed
+        records["status"] = DONE + failed
 
 
 def write_actions(space: Domain, table: Records, points: Tensor, arm: Tensor | None) -> None:
@@ -70,6 +75,20 @@ def write_action(settings: Settings, shapes: Shapes, records: Records, x: Any, w
     if points.shape[1] != 1:
         raise ValueError(f"{what} takes one point, not {points.shape[1]}")
     write_actions(settings.space, records[:, None], points, actions.arm)
+
+
+def completed(space: Domain, records: Records, x: Any) -> Any:
+    """A dict that names only some parameters takes the others from each of the `records`."""
+    if not isinstance(x, Mapping):
+        return x
+    arms = [None if arm < 0 else arm for arm in records["arm"].tolist()]
+    asked = list(map(space.params, records["x"].tolist(), arms))
+    names = list(asked[0]) if isinstance(space, Arms) else space.names
+    if set(names) <= set(x):
+        return x
+    if unknown := [name for name in x if name not in names]:
+        raise ValueError(f"x has {unknown[0]!r}, but the parameters are {names}")
+    return [own | dict(x) for own in asked]
 
 
 def reward_shape(settings: Settings, rewards: Any) -> tuple[int, ...]:

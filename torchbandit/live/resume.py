@@ -12,10 +12,19 @@ from torchbandit.live import readings
 from torchbandit.live.cohort import Cohort, Forms
 from torchbandit.live.contexts import Contexts
 from torchbandit.live.fleet import LEAST_FITTED_AHEAD, Fleet
-from torchbandit.live.ledger import READINGS, Ledger, Records, Status, opened, stamp_of
+from torchbandit.live.ledger import (
+    DONE,
+    FAILED,
+    READINGS,
+    Ledger,
+    Records,
+    opened,
+    stamp_of,
+)
 from torchbandit.live.progress import Progress, rewarded, rows_of
 from torchbandit.live.saving import Snapshot
 from torchbandit.live.settings import Settings
+from torchbandit.policies.base import Policy
 from torchbandit.spaces.arms import Arms
 from torchbandit.streams import Batch
 
@@ -30,6 +39,7 @@ def snapshot_of(fleet: Fleet) -> Snapshot:
         "space": space,
         "policy": describe_choices(settings.policy),
         "policy_class": type(settings.policy).__qualname__,
+        "safe": settings.policy.is_safe,
         "model": describe_choices(settings.model),
         "design": describe_choices(settings.design),
         "outcomes": describe(settings.outcomes and settings.outcomes.goals),
@@ -60,12 +70,13 @@ def arguments(snapshot: Snapshot) -> dict[str, Any]:
 def restored(fresh: Fleet, snapshot: Snapshot) -> Fleet:
     """`fresh` has the parts to go on with, which need not be those that were saved."""
     described, settings = snapshot.settings, fresh.settings
+    require_safe_start(settings.policy, was_safe := described.get("safe", False))
     if settings.contexts.declared is None:
         width = snapshot.trials["context"].shape[-1]
         if (contexts := Contexts.built(described.get("contexts", {}), width)) != settings.contexts:
             settings = replace(settings, contexts=contexts).checked()[0]
     records = _from_arrays(settings, snapshot.trials)
-    told = np.isin(records["status"], (Status.DONE, Status.FAILED))
+    told = np.isin(records["status"], (DONE, FAILED))
     for place, model in enumerate(settings.models):
         if not model.likelihood_part.is_additive:
             counts = np.nan_to_num(records["count"][told, place], nan=1.0)
@@ -81,6 +92,7 @@ def restored(fresh: Fleet, snapshot: Snapshot) -> Fleet:
     with np.errstate(under="ignore"):
         same = stored.shape == probe.shape and np.allclose(probe, stored, 1e-9, 1e-12, True)
     same &= describe_choices(settings.model) == described["model"]
+    same &= settings.policy.is_safe == was_safe
     remembers = type(settings.policy).__qualname__ == described.get("policy_class")
     if not same:
         fleet = fleet.rebuilt(settings, ledger, remembers)
@@ -93,8 +105,20 @@ def restored(fresh: Fleet, snapshot: Snapshot) -> Fleet:
     return fleet
 
 
+def require_safe_start(policy: Policy, was_safe: bool) -> None:
+    if policy.is_safe and not was_safe:
+        raise ValueError(
+            f"{policy!r} cannot take over from another policy, because it must start from points "
+            "that are known to be safe. Make a new Bandit with it and design=tb.designs.Given("
+            "points), and let that observe this one's history()"
+        )
+
+
 def taken_over(fleet: Fleet, settings: Settings, memory: bool = False) -> Fleet:
     """With another policy, or another rule on repeats, and the models as they are."""
+    if settings.policy.is_safe != fleet.settings.policy.is_safe:
+        # A safe policy has more cautious models of the constraints.
+        return fleet.rebuilt(settings, fleet.ledger, memory)
 
     def kept(arrays: Arrays) -> Arrays:
         return {n: own for n, own in arrays.items() if memory or not n.startswith("memory.")}

@@ -27,7 +27,10 @@ def translated(fleet: Fleet, space: Domain, fill: Mapping[str, Any], **parts: An
         try:
             points, actions = space.identify(_points(before, space, old, fill))
         except ValueError as error:
-            raise ValueError(f"the new space cannot hold the past trials: {error}") from None
+            advice = ". To retire an arm, keep it and use available=" * isinstance(space, Arms)
+            raise ValueError(
+                f"the new space cannot hold the past trials: {error}{advice}"
+            ) from None
         readings.write_actions(space, records, points, actions.arm)
     ledger = Ledger.of(records, fleet.ledger.size, fleet.ledger.messages)
     # A policy's memory speaks of the old space's arms and features.

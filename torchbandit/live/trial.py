@@ -26,6 +26,8 @@ class Action:
         shown = {own.name: getattr(self, own.name) for own in fields(self) if own.repr}
         if self.arm is None:
             del shown["arm"]
+        if (numbers := shown.get("problems")) is None or numbers == [*range(len(numbers))]:
+            shown.pop("problems", None)
         if self.x.dim() == 1 and _has_own_names(self.space):
             del shown["x"]
             shown = {"params": self.params} | shown
@@ -53,7 +55,7 @@ class Trial(Action):
 
     id: int
     # In a batch, the numbers of the problems that its rows are for.
-    problems: list[int] | None = field(default=None, repr=False)
+    problems: list[int] | None = None
     # A checksum of the action, which tells this trial from another bandit's with the same id.
     stamp: int = field(repr=False)
 
