@@ -35,6 +35,7 @@ _HOMES = {
     "Setup": "study.setups",
     "Space": "spaces.mixed",
     "Study": "study.results",
+    "Suggestions": "campaigns.suggest",
     "Thompson": "policies.thompson",
     "TopTwoThompson": "policies.top_two",
     "Trial": "live.trial",
@@ -48,6 +49,7 @@ _HOMES = {
     "minimize": "tuning.tune",
     "optimize": "tuning.tune",
     "simulate": "study.compare",
+    "suggest": "campaigns.suggest",
     "sweep": "study.sweep",
 }
 _MODULES = (

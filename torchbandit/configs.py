@@ -28,6 +28,7 @@ def check_keys(entry: Mapping[str, Any], kinds: Mapping[str, Any], where: str) -
     """`kinds` gives the type of each valid key."""
     check_known(entry, kinds, "key", f" in {where}")
     for key, value in entry.items():
-        if not isinstance(value, kinds[key]):
+        # To Python, true is a number.
+        if not isinstance(value, kinds[key]) or (type(value) is bool and kinds[key] is not bool):
             kind = getattr(kinds[key], "__name__", kinds[key])
             raise ValueError(f"{key} in {where} must be of type {kind}, not {value!r}")

@@ -1,5 +1,6 @@
 """The `torchbandit` command. Torch loads only once a command runs, so that `--help` is quick."""
 
+import gc
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from typer import Argument, Option
 from torchbandit.cli.names import DURATIONS, POLICIES, RESULTS
 
 app = typer.Typer(
-    help="Compare Gaussian-process bandit policies over many problems at once.",
+    help="Suggest experiments from a table of results, and compare Gaussian-process bandits.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -154,6 +155,40 @@ def report(
         from torchbandit.study.store import load_study
 
         commands.report(load_study(folder), folder, baseline)
+
+
+@app.command()
+def suggest(
+    campaign: Annotated[Path, Argument(help="A TOML file of parameters and outcomes.")],
+    table: Annotated[
+        Path | None, Argument(help="The results so far, as CSV or .xlsx. It is never changed.")
+    ] = None,
+    count: Annotated[int, Option(min=0, help="How many experiments to suggest.")] = 1,
+    out: Annotated[
+        Path | None, Option(help="A .csv or .xlsx file for them, in the table's own columns.")
+    ] = None,
+    context: Annotated[
+        list[str] | None, Option(help="NAME=VALUE, once for each of the campaign's contexts.")
+    ] = None,
+    seed: Annotated[int | None, Option(min=0, help="In place of the campaign's own.")] = None,
+) -> None:
+    """Suggest the next experiments, from a table of the results so far."""
+    with _plain_errors():
+        with _without_garbage_collection():
+            from torchbandit.cli.suggest import run
+
+        run(campaign, table, count, context or [], out, seed)
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Searching torch's objects for garbage, also at exit, takes a third of a short command."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

@@ -171,9 +171,14 @@ def lookalikes(labels: list[Any]) -> list[tuple[Any, Any]]:
     return [(first, label) for label in labels if (first := firsts[loose(label)]) is not label]
 
 
+def tidy(label: object) -> str:
+    """Without regard to spaces, and to how accents are stored."""
+    return " ".join(unicodedata.normalize("NFC", str(label)).split())
+
+
 def loose(label: object) -> str:
     """Without regard to letter case, the width of letters and a full stop."""
-    return " ".join(unicodedata.normalize("NFKC", str(label)).casefold().rstrip(".").split())
+    return tidy(unicodedata.normalize("NFKC", str(label))).casefold().rstrip(".")
 
 
 def _mostly_numbers(column: pd.Series) -> bool:
@@ -202,13 +207,11 @@ def _categories(column: pd.Series) -> pd.Series:
         codes, raw = column.factorize()
     except TypeError as error:
         raise ValueError(f"Column {column.name!r} must hold one value a cell ({error}).") from None
-    tidy = [
-        " ".join(unicodedata.normalize("NFC", x).split()) if isinstance(x, str) else x
-        for x in raw.tolist()
-    ]
-    merged, levels = pd.Series(tidy + [""] * column.hasnans, dtype=object).factorize()
-    labels = pd.Categorical.from_codes(merged[codes], levels)
-    return pd.Series(labels, column.index, name=column.name)
+    labels = [tidy(x) if isinstance(x, str) else x for x in raw.tolist()]
+    merged, levels = pd.Series(labels + [""] * column.hasnans, dtype=object).factorize()
+    return pd.Series(
+        pd.Categorical.from_codes(merged[codes], levels), column.index, name=column.name
+    )
 
 
 def _stack(columns: list[pd.Series], levels: list[list[Any]]) -> Float[np.ndarray, "m d"]:

@@ -1,0 +1,90 @@
+"""A bandit that has been told a campaign's table."""
+
+import math
+
+import numpy as np
+import pandas as pd
+
+from torchbandit.campaigns.campaign import Campaign
+from torchbandit.campaigns.results import Results, Setting, records
+from torchbandit.designs import DEFAULT_SIZE, Sobol
+from torchbandit.live.bandit import Bandit
+from torchbandit.outcomes.goals import Minimize
+from torchbandit.tables.sheet import DONE, FAILED, PENDING
+from torchbandit.tensors import as_double
+
+
+class Learner:
+    """`states` says how each row counts, and `keeps_limits` if it did so as measured.
+
+    `context` is that of the experiments to come.
+    """
+
+    def __init__(
+        self, campaign: Campaign, results: Results, context: Setting | None, count: int, seed: int
+    ) -> None:
+        self.campaign, self.context = campaign, context
+        goals = campaign.outcomes.goals
+        self.values = results.values[list(campaign.column_of.values())].set_axis(goals, axis=1)
+        self.states = _states(campaign, results, self.values)
+        self.has_results = bool((self.states == DONE).any())
+        feasible = campaign.outcomes.feasible(as_double(self.values, "outcomes")).numpy()
+        self.keeps_limits = (self.states == DONE).to_numpy() & feasible
+        if campaign.policy.is_safe and not self.keeps_limits.any():
+            raise ValueError(
+                "[safety] starts from a finished row that keeps every limit, and the table has "
+                "none. Run a setting that you know to be safe, and enter its results."
+            )
+        self.bandit = Bandit(
+            campaign.space,
+            campaign.policy,
+            device="cpu",
+            seed=seed,
+            repeats=campaign.repeats or campaign.policy.is_safe or context is not None,
+            # Without a result there is nothing to model, however large the plate.
+            design=None if self.has_results else Sobol(max(len(self.states) + count, DEFAULT_SIZE)),
+            contexts=campaign.contexts,
+            minimize=[type(goal) for goal in goals.values()] == [Minimize],
+            outcomes=goals if len(goals) > 1 else None,
+        )
+        self._tell(results)
+
+    def ask(self) -> Setting:
+        """Once every setting has been used, the bandit repeats those that it needs most."""
+        if self.bandit.exhausted:
+            self.bandit.repeats = True
+        return self.bandit.ask(context=self.context).params
+
+    def expected(self, settings: list[Setting], level: float = 0.95) -> pd.DataFrame:
+        """The columns are pairs of an outcome and its "mean", "std", "low" or "high"."""
+        found = self.bandit.predict(settings, context=self.context)
+        named = found if isinstance(found, dict) else dict.fromkeys(self.values, found)
+        columns: dict[tuple[str, str], np.ndarray] = {}
+        for name, own in named.items():
+            parts = {"mean": own.mean, "std": own.std} | own.interval(level)._asdict()
+            columns |= {(name, part): values.detach().numpy() for part, values in parts.items()}
+        return pd.DataFrame(columns)
+
+    def _tell(self, results: Results) -> None:
+        campaign, pending = self.campaign, (self.states == PENDING).to_numpy()
+        points = results.settings[campaign.space.names]
+        contexts = results.settings.drop(columns=campaign.space.names)
+        # An infinite value marks a failure, and leaves the row's other outcomes to be learned.
+        failed = results.states[list(campaign.column_of.values())].to_numpy() == FAILED
+        told = self.values.mask(failed, math.inf)[~pending]
+        if len(told):
+            self.bandit.observe(
+                records(points[~pending]),
+                dict(told.items()) if told.shape[1] > 1 else told.iloc[:, 0],
+                context=records(contexts[~pending]) if campaign.contexts else None,
+            )
+        for place, point in zip(pending.nonzero()[0], records(points[pending]), strict=True):
+            context = records(contexts.iloc[[place]])[0] if campaign.contexts else None
+            self.bandit.begin(point, context=context)
+
+
+def _states(campaign: Campaign, results: Results, values: pd.DataFrame) -> pd.Series:
+    """A row is pending until it has a value of an objective, or breaks a limit, or fails."""
+    waiting = campaign.outcomes.failed(as_double(values, "outcomes")).numpy()
+    failed = (results.states == FAILED).any(axis=1)
+    return pd.Series(DONE, values.index).mask(waiting, PENDING).mask(failed.to_numpy(), FAILED)

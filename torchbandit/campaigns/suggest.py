@@ -1,0 +1,131 @@
+"""The next experiments for a table of results."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from torchbandit.campaigns import report
+from torchbandit.campaigns.best import SURE, best_rows
+from torchbandit.campaigns.campaign import Campaign, errors_in, read_campaign
+from torchbandit.campaigns.learner import Learner
+from torchbandit.campaigns.plate import next_plate
+from torchbandit.campaigns.results import Setting, read_results, read_settings, records
+from torchbandit.campaigns.writing import require_expendable, write_rows
+from torchbandit.configs import check_known
+from torchbandit.files import FilePath
+from torchbandit.live.bandit import Bandit
+from torchbandit.tensors import as_count
+
+# The largest common plate.
+MOST_SUGGESTIONS = 1536
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Suggestions:
+    """What `suggest` found. Printing it gives the report of the command.
+
+    Attributes:
+        settings: A row for each experiment, and a column for each parameter and context. An
+            inactive parameter is NaN.
+        predictions: For the same rows, each outcome's expected value and its 95% interval, in
+            columns such as `yield_mean`, `yield_low` and `yield_high`. Without results it has none.
+        best: The best row so far or, with several objectives, the Pareto front: its settings,
+            measured outcomes and predictions. The index holds the table's row numbers. With limits,
+            `sure` says if a row keeps them with 95% probability, and the best that do are added.
+        bandit: A `Bandit` that has been told the table, to plot or to question.
+    """
+
+    settings: pd.DataFrame
+    predictions: pd.DataFrame
+    best: pd.DataFrame
+    bandit: Bandit
+    _report: str = field(default="")
+
+    def __repr__(self) -> str:
+        return self._report
+
+
+def suggest(
+    campaign: FilePath | Mapping[str, Any],
+    table: pd.DataFrame | FilePath | None = None,
+    count: int = 1,
+    *,
+    context: Mapping[str, Any] | None = None,
+    out: FilePath | None = None,
+    seed: int | None = None,
+) -> Suggestions:
+    """Suggest the next experiments. The same arguments give the same suggestions.
+
+    Args:
+        campaign: A TOML file that names the parameters and outcomes, or a dict of the same shape.
+        table: The results so far: a CSV file, an .xlsx workbook or a DataFrame. A blank or
+            `PENDING` outcome is a pending trial, and `failed` a failure. Without a table, or if
+            the file does not exist yet, the suggestions are spread evenly.
+        count: How many experiments, up to 1,536.
+        context: Where the campaign has contexts, their values in the coming experiments.
+        out: A .csv, .tsv, .txt or .xlsx file for the suggestions, in the table's own columns.
+        seed: In place of the campaign's own.
+
+    Raises:
+        ValueError: The campaign or the table has a mistake, whose place the message names.
+        FileExistsError: `out` holds something other than earlier suggestions.
+    """
+    if (count := as_count(count, "count", least=0)) > MOST_SUGGESTIONS:
+        raise ValueError(f"count is {count:,}, and the limit is {MOST_SUGGESTIONS:,}")
+    plan = read_campaign(campaign)
+    results, coming = read_results(plan, table), _context(plan, context or {})
+    if out is not None:
+        require_expendable(out, plan, results)
+    learner = Learner(plan, results, coming, count, plan.seed if seed is None else seed)
+    points = records(results.settings[plan.space.names])
+    flaws = pd.Series(map(plan.space.why_not, points), results.settings.index, object)
+    allowed = flaws.isna().to_numpy()
+    best = best_rows(learner, results, allowed)
+    if not allowed.all():
+        for place in best_rows(learner, results).index:
+            if not allowed[place]:
+                flaws.iloc[place] += ". It would otherwise be among the best."
+    plate = next_plate(learner, results, count)
+    settings = pd.DataFrame(
+        [point | (coming or {}) for point in plate], columns=list(plan.settings), dtype=object
+    )
+    predicted = learner.has_results and plate
+    expected = learner.expected(plate) if predicted else pd.DataFrame(index=settings.index)
+    if out is not None:
+        write_rows(out, settings, plan, results)
+    sections = [
+        report.reading(plan, results, learner.states, flaws.dropna()),
+        report.best_so_far(plan, results, best, coming) if learner.has_results else "",
+        report.suggestions(plan, results, settings, expected) if count else "",
+    ]
+    rows = pd.concat([results.settings, results.values], axis=1).iloc[best.index]
+    return Suggestions(
+        settings.infer_objects(),
+        _flat(plan, expected),
+        pd.concat([rows.infer_objects(), _flat(plan, best).set_axis(rows.index)], axis=1),
+        learner.bandit,
+        "\n\n".join(filter(None, sections)),
+    )
+
+
+def _context(campaign: Campaign, given: Mapping[str, Any]) -> Setting | None:
+    """Its values are read as a table's cells are, so the command line may give them as text."""
+    parameters = campaign.contexts.parameters if campaign.contexts else {}
+    check_known(given, parameters, "context", " in this campaign")
+    if missing := [n for n, kind in parameters.items() if n not in given and not kind.when]:
+        raise ValueError(
+            f"give the context of the coming experiments, as in --context {missing[0]}=VALUE"
+        )
+    cells = pd.DataFrame([given], columns=list(parameters), index=[1])
+    with errors_in("The context"):
+        return records(read_settings(parameters, cells, ".", []))[0] if parameters else None
+
+
+def _flat(campaign: Campaign, expected: pd.DataFrame) -> pd.DataFrame:
+    pairs = [pair for pair in expected if pair[0] in campaign.measured and pair[1] != "std"]
+    columns = {"_".join(pair): expected[pair] for pair in pairs}
+    if campaign.outcomes.constraints and SURE in expected:
+        columns["sure"] = expected[SURE]
+    return pd.DataFrame(columns, expected.index)

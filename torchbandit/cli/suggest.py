@@ -1,0 +1,25 @@
+"""The command that turns a table of results into the next experiments."""
+
+from pathlib import Path
+
+import torch
+
+from torchbandit.campaigns.suggest import suggest
+
+
+def run(
+    campaign: Path,
+    table: Path | None,
+    count: int,
+    contexts: list[str],
+    out: Path | None,
+    seed: int | None,
+) -> None:
+    # One small problem gains nothing from threads, and their number could change the last bits.
+    torch.set_num_threads(1)
+    for text in (text for text in contexts if "=" not in text):
+        raise ValueError(f"--context takes NAME=VALUE, not {text!r}")
+    context = {name.strip(): value for name, _, value in (text.partition("=") for text in contexts)}
+    print(suggest(campaign, table, count, context=context, out=out, seed=seed))
+    if out is not None:
+        print(f"\nSaved in {out}. Add these rows to the table, and fill in their results.")
