@@ -112,7 +112,7 @@ def _campaign(entries: dict[str, Any]) -> Campaign:
     ]
     goals, column_of = {}, {}
     for column, entry in entries["outcomes"].items():
-        for later, goal in enumerate(_goals(entry, f"the outcome {column!r}")):
+        for later, goal in enumerate(goals_of(entry, f"the outcome {column!r}")):
             name = f"{column} ({type(goal).__name__})" if later else column
             goals[name], column_of[name] = goal, column
     outcomes = Outcomes(goals)
@@ -170,7 +170,7 @@ def _choice(options: list[Any], ordered: bool | None = None, **condition: Any) -
     return Choice(options, ordered=bool(ordered), **condition)
 
 
-def _goals(entry: Any, where: str) -> list[Goal]:
+def goals_of(entry: Any, where: str) -> list[Goal]:
     entry = {"goal": entry} if isinstance(entry, str) else entry
     if not (isinstance(entry, dict) and entry):
         raise ValueError(
