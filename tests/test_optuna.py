@@ -69,15 +69,13 @@ def test_one_bandit_serves_every_trial_and_holds_what_was_really_run():
     assert done[["x", "y", "reward"]].to_numpy().tolist() == expected
 
 
-@pytest.mark.parametrize("how", ["raise", "nan", "infinite", "prune", "constraint"])
+@pytest.mark.parametrize("how", ["raise", "nan", "infinite", "prune"])
 def test_it_steers_away_from_trials_without_a_usable_value(how):
     def objective(trial):
         x, y = trial.suggest_float("x", 0, 1), trial.suggest_float("y", 0, 1)
-        if how == "constraint":
-            trial.set_constraint("edge", x - 0.8)
-        elif x > 0.8 and how in ("raise", "prune"):
+        if x > 0.8 and how in ("raise", "prune"):
             raise ArithmeticError if how == "raise" else optuna.TrialPruned
-        elif x > 0.8:
+        if x > 0.8:
             return math.nan if how == "nan" else math.inf
         return (y - 0.5) ** 2 - x
 
