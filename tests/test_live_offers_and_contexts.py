@@ -91,3 +91,13 @@ def test_one_problems_new_category_cannot_change_the_others():
     ):
         with pytest.raises(ValueError, match=r"only some problems.*contexts="):
             bandit.ask(**options)
+
+
+def test_a_declared_context_may_be_conditional():
+    contexts = tb.Space(sky=tb.Choice(["clear", "rain"]), mm=tb.Real(0, 9, when={"sky": ["rain"]}))
+    bandit = tb.Bandit(LINE, contexts=contexts)
+    bandit.ask(context={"sky": "clear"})
+    bandit.ask(context={"sky": "rain", "mm": 2})
+    assert bandit.history().mm.fillna(-1).tolist() == [-1, 2]
+    with pytest.raises(ValueError, match="mm needs a value"):
+        bandit.ask(context={"sky": "rain"})

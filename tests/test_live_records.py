@@ -159,3 +159,28 @@ def test_arms_keep_their_rewards_by_name_when_others_are_added():
     assert wider.predict().mean[[2, 0]].tolist() == pytest.approx([1.05, 5.05], abs=0.2)
     with pytest.raises(ValueError, match=r"no arm named 'A'.*available="):
         bandit.with_space(tb.Arms(["B", "C"]))
+
+
+def test_an_option_that_is_left_out_is_learned_from_and_never_suggested():
+    heat = tb.Real(0, 1)
+    bandit = tb.Bandit(tb.Space(heat=heat, solvent=tb.Choice(["DMF", "THF"])))
+    past = pd.DataFrame({"heat": np.linspace(0, 1, 8), "solvent": ["DMF", "THF"] * 4})
+    bandit.observe(past, past.heat + (past.solvent == "DMF"))
+    water = tb.Real(0, 9, when={"solvent": ["MeCN"]})
+    moved = bandit.with_space(tb.Space(heat=heat, solvent=tb.Choice(["THF", "MeCN"]), water=water))
+    assert moved.history().solvent.tolist() == past.solvent.tolist()
+    assert moved.predict({"heat": 0.5, "solvent": "DMF"}).mean.item() == pytest.approx(1.5, abs=0.2)
+    assert "DMF" not in [own.params["solvent"] for own in (*moved.ask(3), moved.best())]
+
+
+def test_a_setting_off_the_grid_is_learned_where_it_is_and_uses_up_no_action():
+    told = tb.Bandit(tb.Space(dose=tb.Real(0, 1, step=0.5)), tb.Thompson(), known_prior())
+    observed = copy.deepcopy(told)
+    told.tell(told.ask(), 30.0, x=[0.25])
+    observed.observe([0.25], [30.0])
+    assert torch.equal(told.score(), observed.score())
+    told.repeats = False
+    told.ask(2)
+    assert not told.exhausted
+    told.ask()
+    assert told.exhausted

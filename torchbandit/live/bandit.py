@@ -257,7 +257,8 @@ class Bandit:
     ) -> "Bandit":
         """A new bandit on another space, with the same history, ids and pending trials.
 
-        Parameters and arms are matched by name. A ValueError says if a past trial cannot be.
+        Parameters and arms are matched by name. A ValueError says if a past trial cannot be. An
+        option that was used and is now left out stays in the new bandit's space, as forbidden.
 
         Args:
             fill: For each new parameter, the value that it had in all past trials.

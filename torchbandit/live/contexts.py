@@ -148,6 +148,9 @@ class Contexts:
         own = self
         if not self.width and grows and cells and all(isinstance(name, str) for name in cells):
             own = Contexts(len(cells), tuple(cells))
+        if isinstance(own.declared, Space):
+            kinds = own.declared.parameters
+            cells = {name: None for name in kinds if kinds[name].when} | dict(cells)
         if not own.names or set(cells) != set(own.names):
             form = f"{list(self.names)}" if self.names else f"{self.width} numbers"
             raise ValueError(f"this bandit's contexts have {form}, not {list(cells)}")

@@ -7,6 +7,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from torchbandit.live.trial import Action, Best, FeasibleBest, shown
 from torchbandit.predictions import Estimate
 from torchbandit.protocols import Context
 from torchbandit.spaces.arms import Arms
+from torchbandit.tensors import CPU
 
 
 class Look:
@@ -162,8 +164,12 @@ def is_exhausted(fleet: Fleet) -> bool:
         return False
     records = fleet.records
     records = records[records["status"] != CANCELLED]
+    if not isinstance(space, Arms):
+        records = records[
+            space.contains(space.encode(torch.tensor(records["x"], device=CPU))).numpy()
+        ]
     action = records["arm"][:, None] if isinstance(space, Arms) else records["x"]
-    distinct = np.unique(np.column_stack([records["problem"], np.nan_to_num(action)]), axis=0)
+    distinct = np.unique(np.column_stack([records["problem"], action]), axis=0)
     return bool(np.bincount(distinct[:, 0].astype(np.intp), minlength=1).max() >= space.size)
 
 

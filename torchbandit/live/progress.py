@@ -60,7 +60,9 @@ class Progress(NamedTuple):
         data = rewarded(engine, rows, table)
         if where is not None:
             data = data.keeping(_mask(engine, where[:, None]))
-        whole = where is None and engine.outcomes is None and not data.any_merged
+        # On the grid of a Space, the engine must look for a point that is off it.
+        listed = engine.space.grid is None or isinstance(engine.space, Arms)
+        whole = listed and where is None and engine.outcomes is None and not data.any_merged
         state = engine.tell(state, data, whole and states == {DONE})
         return Progress(engine, state, pending)
 

@@ -5,19 +5,26 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from torchbandit.live import readings
 from torchbandit.live.fleet import Fleet
 from torchbandit.live.ledger import Ledger, Records, opened
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Domain
+from torchbandit.spaces.constraints import Forbid
+from torchbandit.spaces.mixed import Space
+from torchbandit.spaces.parameters import Choice
+from torchbandit.tensors import CPU
 
 
 def translated(fleet: Fleet, space: Domain, fill: Mapping[str, Any], **parts: Any) -> Fleet:
     """`fill` has the value that each new parameter had in all past trials."""
     given = {name: part for name, part in parts.items() if part is not None}
-    settings = replace(fleet.settings, space=space, **given).checked()[0]
     old, before = fleet.ledger.records, fleet.settings.space
+    if isinstance(before, Space) and isinstance(space, Space):
+        space = _with_retired_options(before, space, old)
+    settings = replace(fleet.settings, space=space, **given).checked()[0]
     records = opened(settings.record_type, len(old))
     for name in set(old.dtype.names or ()) - {"x", "arm"}:
         records[name] = old[name]
@@ -37,6 +44,32 @@ def translated(fleet: Fleet, space: Domain, fill: Mapping[str, Any], **parts: An
     return fleet.rebuilt(settings, ledger, memory=False)
 
 
+def _with_retired_options(old: Space, new: Space, records: Records) -> Space:
+    """An option that past trials used stays in the space, where it is forbidden."""
+    kinds, forbidden = dict(new.parameters), []
+    active = old.active(torch.tensor(records["x"], device=CPU)).numpy()
+    for column, (name, was) in enumerate(old.parameters.items()):
+        # A removed option has no known place among ordered ones.
+        if (
+            isinstance(was, Choice)
+            and isinstance(now := kinds.get(name), Choice)
+            and not now.ordered
+        ):
+            used = map(was.to_python, np.unique(records["x"][active[:, column], column]).tolist())
+            if retired := [option for option in used if not _offers(now, option)]:
+                kinds[name] = Choice([*now.options, *retired], when=now.when)
+                forbidden.append(Forbid(**{name: retired}))
+    return Space(**kinds).subject_to(*new.constraints, *forbidden) if forbidden else new
+
+
+def _offers(choice: Choice, option: Any) -> bool:
+    try:
+        choice.position_of(option)
+    except ValueError:
+        return False
+    return True
+
+
 def _points(old: Domain, new: Domain, records: Records, fill: Mapping[str, Any]) -> Any:
     import pandas as pd
 
@@ -47,10 +80,15 @@ def _points(old: Domain, new: Domain, records: Records, fill: Mapping[str, Any])
         raise ValueError(f"they have {list(columns)}, and it has {names}")
     if unknown := [name for name in fill if name in columns or name not in names]:
         raise ValueError(f"fill has {unknown[0]!r}, which is not a new parameter")
+    if isinstance(new, Space):
+        # A new option may bring parameters of its own, which were inactive in the past.
+        conditional = [name for name, kind in new.parameters.items() if kind.when]
+        fill = {name: None for name in conditional if name not in columns} | dict(fill)
     if missing := [name for name in names if name not in columns and name not in fill]:
         raise ValueError(f"say what they had for {missing}, as in fill={{{missing[0]!r}: value}}")
     for name in (name for name in columns if name not in names):
-        if len(set(map(repr, columns[name]))) > 1:
+        # NaN marks a parameter that was inactive.
+        if len(set(map(repr, columns[name])) - {"nan"}) > 1:
             raise ValueError(f"they differ in {name!r}, which it lacks")
     filled = {name: pd.Series([value] * len(arm), dtype=object) for name, value in fill.items()}
     return pd.DataFrame(columns | filled)[names]

@@ -52,10 +52,7 @@ def _loaded(fresh: Bandit, path: Path) -> Bandit:
         space = rebuilt(snapshot.settings["space"], snapshot.space, fresh.space)
         # The new design may have points that only the new space holds.
         old = Bandit.load(path, space=space, design=fresh.design and NONE, **parts)
-        # A new option may bring parameters of its own, which were inactive in the past.
-        kinds = getattr(fresh.space, "parameters", {})
-        fill = {name: None for name in kinds if kinds[name].when and name not in space.names}
-        bandit = old.with_space(fresh.space, fill=fill, design=fresh.design)
+        bandit = old.with_space(fresh.space, design=fresh.design)
         _require_wider(old, bandit)
     except ValueError as error:
         raise ValueError(
