@@ -223,3 +223,24 @@ def test_a_problem_with_a_front_reports_hypervolume_and_violations():
     assert "cumulative violations" in output
     last = pd.read_csv("front/regret.csv").hypervolume.iloc[-1]
     assert last == pytest.approx(tb.load_study("front")["random"].hypervolume[:, -1].mean())
+
+
+def test_a_table_has_outcomes_on_the_line_and_in_a_file(no_report):
+    rows = "".join(f"{row % 3},{'KN'[row % 2]},{row * 7 % 9},{20 * row}\n" for row in range(6))
+    Path("plant.csv").write_text('heat,base,yield,"risk: a,b"\n' + rows)
+    Path("plant.toml").write_text(
+        'problems = 1\nrounds = 6\nrepeats = false\npolicies = ["random"]\nout = "file"\n'
+        '[environments.plant]\ntable = "plant.csv"\nnoise = { yield = 0.1 }\n'
+        'outcomes = { yield = "maximize", "risk: a,b" = { at_most = 50 } }'
+    )
+    command("run plant.toml")
+    words = "compare plant.csv --policies random --problems 1 --no-repeats --outcomes"
+    goals = "risk:a,b:at_most=50,yield:maximize"
+    command(f"{words} {goals} --start heat=2,base=K --out line")
+    for folder in ("file", "line"):
+        run = tb.load_study(folder)["random"]
+        assert torch.equal(run.violations.bool(), run.arms > 2)
+        assert run.regret[run.arms == 1] == 0
+    assert run.arms[0, 0] == 2
+    assert "not 'heat:below'" in command(f"{words} yield:maximize,heat:below", 1)
+    assert "one goal" in command(f"{words} yield:maximize:at_least=3", 1)

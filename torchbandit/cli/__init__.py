@@ -56,6 +56,13 @@ def compare(
         float | None, Option(help="Move each problem's function by up to this share of each side.")
     ] = None,
     reward: Annotated[str | None, Option(help="The table's column of rewards.")] = None,
+    outcomes: Annotated[
+        list[str] | None,
+        Option(
+            help="In place of --reward, the table's columns with their goals, such as "
+            "yield:maximize,cost:minimize,heat:at_most=80."
+        ),
+    ] = None,
     features: Annotated[
         list[str] | None,
         Option(help="The table's columns that describe an arm, with commas between."),
@@ -99,7 +106,7 @@ def compare(
         from torchbandit.cli import build, commands
 
         table = {"reward": reward, "features": features, "minimize": minimize, "resample": resample}
-        table["decimal"] = decimal
+        table |= {"decimal": decimal, "outcomes": outcomes}
         name, env = build.environment_from_options(environment, noise, shift, duration, table)
         named = build.policies_from_text(policies or build.default_policies(env))
         options: dict[str, Any] = {

@@ -12,17 +12,21 @@ from typing import Any
 from torch import distributions
 
 import torchbandit as tb
+from torchbandit.campaigns.campaign import goals_of
 from torchbandit.cli.names import DESIGNS, DURATIONS, MODELS, POLICIES, SCHEDULES, SETUP_KEYS
 from torchbandit.configs import check_known
 from torchbandit.designs import Design
 from torchbandit.envs.base import Env
 from torchbandit.gp.model import GP
+from torchbandit.outcomes.goals import Goal
 from torchbandit.policies.base import Policy
 from torchbandit.study.setups import Setup
 from torchbandit.tables.sheet import read_sheet
 
 # A learning model's exact draws cost the cube of the number of arms, which soon means minutes.
 MOST_ARMS_FOR_THOMPSON = 1000
+# A column, whose name may have commas and colons in it, and its goal.
+OUTCOME = re.compile(r"(.+?)((?::(?:maximi[sz]e|minimi[sz]e|\w+=[^:,]*))+)(?:,|$)")
 
 
 def parameters(make: Callable[..., Any]) -> list[str]:
@@ -46,7 +50,9 @@ def test_function(name: str, options: dict[str, Any], where: str) -> Env:
 
 def table(path: Path, options: dict[str, Any], where: str) -> Env:
     """Says how each column was read."""
-    if "reward" not in options:
+    if "outcomes" in options:
+        options = options | {"outcomes": _goals(options["outcomes"], where)}
+    elif "reward" not in options:
         raise ValueError(f"{where}: a table needs a reward, one of the columns {_columns(path)}")
     env = call(partial(tb.envs.Table, path), _with_duration(options, where), where)
     print(f"{path}\n{env.describe()}\n", flush=True)
@@ -146,7 +152,9 @@ def environment_from_options(
         return word.lower(), env
     if shift is not None:
         raise ValueError(f"--shift is for test functions, and {word} is a table")
-    if "reward" not in given:
+    if "outcomes" in given:
+        given["outcomes"] = _outcomes_from_text(given["outcomes"])
+    elif "reward" not in given:
         raise ValueError(f"name the column of rewards with --reward; {word} has {_columns(path)}")
     if "features" in given:
         columns = _columns(path)
@@ -160,6 +168,32 @@ def as_table(entry: Any, key: str, where: str) -> dict[str, Any]:
     if not isinstance(entry, str | dict):
         raise ValueError(f"{key} in {where} must be a name or a table, not {entry!r}")
     return {"type": entry} if isinstance(entry, str) else dict(entry)
+
+
+def _outcomes_from_text(texts: list[str]) -> dict[str, dict[str, Any]]:
+    """From such as "yield:maximize,heat:at_most=80", as a TOML file would have them."""
+    entries: dict[str, dict[str, Any]] = {}
+    for text in texts:
+        if rest := OUTCOME.sub("", text):
+            raise ValueError(
+                "--outcomes takes columns with their goals, such as "
+                f"yield:maximize,heat:at_most=80, not {rest!r}"
+            )
+        for column, goal in OUTCOME.findall(text):
+            if column.strip() in entries:
+                raise ValueError(f"--outcomes has the column {column.strip()!r} twice")
+            parts = (part.rpartition("=") for part in goal.split(":")[1:])
+            entries[column.strip()] = {key or "goal": _value(value) for key, _, value in parts}
+    return entries
+
+
+def _goals(entries: dict[str, Any], where: str) -> dict[str, Goal]:
+    goals = {}
+    for column, entry in entries.items():
+        goals[column], *more = goals_of(entry, f"the outcome {column!r} of {where}")
+        if more:
+            raise ValueError(f"{where}: a study takes one goal for the column {column!r}")
+    return goals
 
 
 def _functions() -> dict[str, Callable[..., Env]]:

@@ -42,7 +42,8 @@ TABLE_KEYS: dict[str, Any] = {
     "minimize": bool,
     "resample": bool,
     "decimal": str,
-    "noise": int | float,
+    "outcomes": dict,
+    "noise": int | float | dict,
     "duration": int | float | str,
 }
 

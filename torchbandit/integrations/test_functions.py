@@ -110,6 +110,10 @@ class _Reward:
         if x.device not in self._copies:
             with torch.inference_mode(False):
                 self._copies[x.device] = copy.deepcopy(self.function).to(x.device)
+            # Some functions call a public method of their own parts, which would check the bounds.
+            for part in self._copies[x.device].modules():
+                if hasattr(part, "_evaluate_true"):
+                    part.evaluate_true = part._evaluate_true
         return self._at(self._copies[x.device], x)
 
     def _at(self, function: Any, x: Float[Tensor, "... d"]) -> Any:
