@@ -15,6 +15,7 @@ import argparse
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,10 @@ def geometric_means(runs: pd.DataFrame, seed: int = 0) -> np.ndarray:
 
 
 def gap_report(tools: dict[str, pd.DataFrame]) -> str:
-    """Each problem's mean gap, and the geometric mean of each kind with its 95% interval."""
+    """Each problem's mean gap, and the geometric mean of each kind with its 95% interval.
+
+    The target is a ratio of at most 1 to Optuna.
+    """
     runs = pd.concat([own.assign(tool=tool) for tool, own in tools.items()], ignore_index=True)
     lines = []
     kinds = runs.problem.map(
@@ -82,15 +86,27 @@ def gap_report(tools: dict[str, pd.DataFrame]) -> str:
     for kind, own in runs.groupby(kinds.to_numpy()):
         table = own.pivot_table("gap", "problem", "tool", sort=False)
         lines += ["", f"With {kind}", table.to_string(float_format="{:.2%}".format, na_rep="")]
-        for tool, each in own.groupby("tool", sort=False):
-            mean, *draws = geometric_means(each)
-            low, high = np.quantile(draws, [0.025, 0.975])
+        played = dict(iter(own.groupby("tool", sort=False)))
+        for tool, each in played.items():
             lines.append(
-                f"{tool}: {mean:.2%} ({low:.2%} to {high:.2%}) in {len(each)} runs on "
+                f"{tool}: {_estimate(geometric_means(each), '.2%')} in {len(each)} runs on "
                 f"{each.problem.nunique()} problems, "
                 f"{1000 * each.cpu_seconds_a_decision.mean():.3g} ms a decision"
             )
+        for tool, peer in product(sorted(played.keys() - PEERS), sorted(played.keys() & PEERS)):
+            shared = set(played[tool].problem) & set(played[peer].problem)
+            ours, theirs = (
+                geometric_means(played[name][played[name].problem.isin(shared)], seed)
+                for seed, name in enumerate((tool, peer))
+            )
+            ratio = _estimate(ours / theirs, ".2f")
+            lines.append(f"{tool} over {peer}, on {len(shared)} problems: {ratio}")
     return "\n".join(lines)
+
+
+def _estimate(figures: np.ndarray, form: str) -> str:
+    low, high = np.quantile(figures[1:], [0.025, 0.975])
+    return f"{figures[0]:{form}} ({low:{form}} to {high:{form}})"
 
 
 def gaps(arguments: argparse.Namespace) -> None:

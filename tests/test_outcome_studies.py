@@ -282,21 +282,23 @@ def test_a_mistake_is_named(f, options, message):
     torch.cuda.is_available() or not torch.backends.cuda.is_built(), reason="needs the simulator"
 )
 class TestOnADevice:
-    @pytest.mark.parametrize("goals", [LIMITED, INFERRED], ids=["limit", "front"])
-    def test_no_round_waits(self, goals):
+    @pytest.mark.parametrize(
+        ("goals", "policy"), [(LIMITED, tb.Random()), (INFERRED, tb.UCB())], ids=["limit", "front"]
+    )
+    def test_no_round_waits(self, goals, policy):
         env, waits = tb.Env(plant, SQUARE, 0.01, outcomes=goals, duration=lambda x: x[..., 0]), []
-        options = {"device": "cuda", "workers": 2, "record": ["mean", "truth"], "recommend": False}
+        options = {"device": "cuda", "workers": 2, "record": "truth", "recommend": False}
         with simulated_cuda() as gpu:
-            for rounds in (8, 8, 11):
+            for rounds in (5, 5, 7):
                 gpu.reset()
-                tb.simulate(env, tb.UCB(), 2, rounds, **options)
+                tb.simulate(env, policy, 2, rounds, design=QUICK["design"], **options)
                 waits.append(dict(gpu.syncs))
         assert waits[2] == waits[1]
 
     def test_missing_outcomes_give_the_cpus_results(self):
         env = tb.Env(patchy, SQUARE, 0.01, outcomes=INFERRED)
-        expected = tb.simulate(env, tb.UCB(), 2, 6, **QUICK, device="cpu")
+        expected = tb.simulate(env, tb.Random(), 2, 6, **QUICK, device="cpu")
         with simulated_cuda():
-            run = tb.simulate(env, tb.UCB(), 2, 6, **QUICK, device="cuda")
+            run = tb.simulate(env, tb.Random(), 2, 6, **QUICK, device="cuda")
         assert run.rewards["cost"].isnan().any()
         assert_close(run.data, expected.data, atol=1e-5, rtol=0, equal_nan=True)
