@@ -227,11 +227,11 @@ def test_a_problem_with_a_front_reports_hypervolume_and_violations():
 
 def test_a_table_has_outcomes_on_the_line_and_in_a_file(no_report):
     rows = "".join(f"{row % 3},{'KN'[row % 2]},{row * 7 % 9},{20 * row}\n" for row in range(6))
-    Path("plant.csv").write_text('heat,base,yield,"risk: a,b"\n' + rows)
+    Path("plant.csv").write_text('heat,base,yield,"risk:a,b"\n' + rows)
     Path("plant.toml").write_text(
         'problems = 1\nrounds = 6\nrepeats = false\npolicies = ["random"]\nout = "file"\n'
         '[environments.plant]\ntable = "plant.csv"\nnoise = { yield = 0.1 }\n'
-        'outcomes = { yield = "maximize", "risk: a,b" = { at_most = 50 } }'
+        'outcomes = { yield = "maximize", "risk:a,b" = { at_most = 50 } }'
     )
     command("run plant.toml")
     words = "compare plant.csv --policies random --problems 1 --no-repeats --outcomes"

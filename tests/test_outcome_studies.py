@@ -118,6 +118,20 @@ def test_the_optimum_of_four_objectives_is_found_on_a_finite_space():
     assert run.regret[:, -1].abs().max() < 1e-12 < run.regret[:, 0].min()
 
 
+def test_a_large_front_has_botorchs_hypervolume():
+    goals = {name: tb.Maximize(0) for name in "abc"}
+
+    def sphere(x):
+        return dict(zip(goals, (x / x.norm(dim=-1, keepdim=True)).unbind(-1), strict=True))
+
+    run = randomly(
+        tb.Env(sphere, tb.Box([0] * 3, [1] * 3), outcomes=goals), None, 80, recommend=False
+    )
+    points, measure = torch.stack([*run.values.values()], 1), Hypervolume(torch.zeros(3).double())
+    for count in (50, 80):
+        assert run.hypervolume[count - 1] == pytest.approx(measure.compute(points[:count]))
+
+
 def test_an_inferred_reference_is_the_same_whatever_was_played():
     env = tb.Env(plant, SQUARE, outcomes=INFERRED)
     run, other = randomly(env), randomly(env, 1, 4, seed=5)

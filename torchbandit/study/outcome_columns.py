@@ -32,7 +32,7 @@ def outcome_columns(
     outcomes, scores = job.env.outcomes, every_round["score"].T.cpu()
     assert outcomes is not None
     values = every_round["value"].transpose(0, 1).cpu()
-    names = (name for name in ("violations", "front") if name in earlier.state)
+    names = (name for name in ("violations", "front", "volume") if name in earlier.state)
     carried: Columns = {name: torch.from_numpy(earlier.state[name]) for name in names}
     columns, final = by_outcome("value", values, outcomes), {}
     if outcomes.constraints:
@@ -41,7 +41,10 @@ def outcome_columns(
         columns["cumulative_violations"], carried["violations"] = totals, totals[:, -1:].clone()
     if len(outcomes.objectives) > 1:
         final["reference"] = reference = rollout.problems.reference
-        volumes, carried["front"] = hypervolumes(outcomes, values, reference, carried.get("front"))
+        volumes, end = hypervolumes(
+            outcomes, values, reference, carried if earlier.rounds else None
+        )
+        carried |= end
         columns["hypervolume"], scores = volumes, _score_of_volume(volumes, rollout, known)
     columns[measure_name("instant", known)] = scores
     places = kept_rounds(job.settings, earlier.rounds) - earlier.rounds - 1

@@ -6,11 +6,15 @@ import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from torchbandit.data import is_reward
 from torchbandit.envs.landmarks import objective_signs, scoring
 from torchbandit.outcomes.goals import Outcomes
 from torchbandit.tensors import kept
+
+# Up to this many corners, a volume is quicker than weeding them out.
+FEW_CORNERS = 32
 
 
 def by_outcome(column: str, values: Tensor, outcomes: Outcomes | None) -> dict[str, Tensor]:
@@ -46,27 +50,40 @@ def hypervolumes(
     outcomes: Outcomes,
     values: Float[Tensor, "B n k"],
     reference: Float[Tensor, "B p"],
-    before: Float[Tensor, "B f p"] | None = None,
-) -> tuple[Float[Tensor, "B n"], Float[Tensor, "B f p"]]:
-    """That of the feasible points up to each one, and the fronts that a later call goes on from.
+    before: Mapping[str, Tensor] | None = None,
+) -> tuple[Float[Tensor, "B n"], dict[str, Tensor]]:
+    """That of the feasible points up to each one, and the `before` of the points that follow.
 
-    A front is measured from the reference, with higher better, and is padded with zeros.
+    Its fronts are measured from the reference, with higher better, and padded with zeros.
     """
     import moocore
 
     heights = outcomes.gains(values) - (reference * objective_signs(outcomes)).unsqueeze(1)
     heights = kept(heights, scoring(outcomes, values).unsqueeze(-1), 0.0)
-    points = (heights if before is None else torch.cat([before, heights], 1)).numpy()
-    volumes, fronts = np.zeros(points.shape[:2]), []
-    volume = moocore.Hypervolume(ref=np.zeros(points.shape[2]), maximise=True)
-    for own, row in zip(points, volumes, strict=True):
-        # Only a point that no earlier one dominates changes the volume.
-        waiting, front = np.flatnonzero((own > 0).all(1)), own[:0]
+    before = before or {"front": heights[:, :0], "volume": heights.new_zeros(len(heights), 1)}
+    added, fronts = np.zeros(heights.shape[:2]), []
+    volume = moocore.Hypervolume(ref=np.zeros(heights.shape[2]), maximise=True)
+    for points, front, row in zip(heights.numpy(), before["front"].numpy(), added, strict=True):
+        front, waiting = front[(front > 0).all(1)], np.flatnonzero((points > 0).all(1))
+        for point in front:
+            waiting = waiting[(points[waiting] > point).any(1)]
+        # Only a point that no earlier one dominates adds anything: its box, less what is covered.
         while len(waiting):
-            point = own[waiting[0]]
+            point = points[waiting[0]]
+            covered = _outermost(np.minimum(front, point), point)
+            row[waiting[0]] = max(point.prod() - (volume(covered) if len(covered) else 0), 0)
             front = np.concatenate([front[(front > point).any(1)], point[None]])
-            row[waiting[0]] = volume(front)
-            waiting = waiting[(own[waiting] > point).any(1)]
+            waiting = waiting[(points[waiting] > point).any(1)]
         fronts.append(torch.from_numpy(front))
-    curves = np.maximum.accumulate(volumes, 1)[:, points.shape[1] - values.shape[1] :]
-    return torch.from_numpy(curves), torch.nn.utils.rnn.pad_sequence(fronts, batch_first=True)
+    curves = torch.from_numpy(np.hstack([before["volume"].numpy(), added]).cumsum(1)[:, 1:])
+    return curves, {"front": pad_sequence(fronts, True), "volume": curves[:, -1:].clone()}
+
+
+def _outermost(corners: Float[np.ndarray, "f p"], point: Float[np.ndarray, " p"]) -> np.ndarray:
+    """Of many corners within a point's box, few matter, and a volume costs their number squared."""
+    if len(corners) <= FEW_CORNERS:
+        return corners
+    # A corner that reaches the point in all objectives but one hides those lower in that one.
+    short = corners < point
+    floor = np.where(short & (short.sum(1, keepdims=True) == 1), corners, 0).max(0)
+    return corners[(corners >= floor).all(1)]
