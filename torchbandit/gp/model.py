@@ -99,7 +99,7 @@ class GP:
     def for_limit(self, limit: float, cautious: bool) -> "GP":
         if not (self.learn and self.likelihood_part.is_additive):
             return self
-        transform = AroundLimit(cliffs=self.warps, limit=limit, centred=cautious)
+        transform = AroundLimit(self.warps, self.warps, limit=limit, centred=cautious)
         if cautious:
             return replace(self, mean=self.mean or AT_THE_LIMIT, transform=transform)
         return replace(self, transform=transform) if self.transform == Warp() else self

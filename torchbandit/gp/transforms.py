@@ -191,6 +191,7 @@ class Warp(Standardize):
     flukes: bool = True
     by_chance: bool = True
     can_warp = True
+    least_width: ClassVar[float] = LEAST_WIDTH
 
     def __call__(self, rows: Data, inputs: Points | None) -> Targets:
         """Without the rows' `inputs`, nothing is compressed."""
@@ -244,8 +245,8 @@ class Warp(Standardize):
         factors = (-pad(excess, (2, 0)).cumsum(1)).exp()
         shortened = distances * factors[:, 1:]
 
-        median, span = shortened.gather(1, middle), shortened[:, -1:]
-        width = kept(torch.maximum(median * WIDTH, span * LEAST_WIDTH), active, 1)
+        median, span = self._levels(shortened.gather(1, middle), best), shortened[:, -1:]
+        width = kept(torch.maximum(median * WIDTH, span * self.least_width), active, 1)
         # A reading that comes before the next refit can fall only so far.
         furthest = self._levels(span, best) * CLIFF
         shortened = torch.cat([shortened, kept(furthest, has_cliffs, torch.inf)], 1)
@@ -266,26 +267,29 @@ class Warp(Standardize):
 
 @dataclass(frozen=True)
 class AroundLimit(Warp):
-    """For an outcome that must be `limit` or more. Only cliffs beyond the limit are shortened.
+    """For an outcome that must be `limit` or more. Only readings beyond the limit are compressed.
 
-    If `centred`, the limit becomes 0, and the unit is the readings' root mean square distance from
-    it. So readings that all lie far from the limit do not suggest that the limit is out of reach.
+    Without readings the limit becomes 0, and equal readings take their distance from it as the unit.
+    If `centred`, the limit always becomes 0, and the unit is the readings' root mean square distance
+    from it. So readings that all lie far from the limit do not suggest that it is out of reach.
     """
 
-    logarithm: bool = False
     flukes: bool = False
     limit: float = 0.0
     centred: bool = False
+    # Stresses and ratios grow without bound, and only their sign matters there.
+    least_width = 0.02
 
     def __call__(self, rows: Data, inputs: Points | None) -> Targets:
         targets = super().__call__(rows, inputs)
-        if not self.centred or (scaling := targets.scaling) is None:
+        if (scaling := targets.scaling) is None:
             return targets
         limit = scaling.apply(torch.full_like(scaling.scale, self.limit))
-        squares = limit.square() + targets.varied
-        squares = kept(squares, (squares > 0) & rows.present.any(1, keepdim=True), 1)
+        measured = rows.present.any(1, keepdim=True)
+        squares = limit.square() * (self.centred | ~targets.varied) + targets.varied
+        squares = kept(squares, (squares > 0) & measured, 1)
         scaling = scaling._replace(
-            shift=scaling.shift + limit * scaling.scale,
+            shift=scaling.shift + limit * scaling.scale * (self.centred | ~measured),
             scale=scaling.scale * squares.sqrt(),
             least_noise=None if scaling.least_noise is None else scaling.least_noise / squares,
         )

@@ -1,8 +1,9 @@
 """The posteriors of all outcomes, and the scores that weigh them together."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NoReturn
 
 import torch
@@ -23,12 +24,15 @@ from torchbandit.tensors import kept, take
 Alpha = float | Float[Tensor, "B 1"]
 # From a group and its posterior, a score of its folded problems.
 Scorer = Callable[[Group, Posterior], Score]
+# Of a mean and a std.
+Rule = Callable[[Values, Values], Values]
 
 # An inferred reference lies beyond the front by this share of its range, and by these standard
 # deviations, so that extending the front counts.
-REFERENCE_SHARE, REFERENCE_MARGIN = 0.1, 0.1
-# What a bound asks of the constraints, unless it is told.
-CAUTION = -1.0
+REFERENCE_SHARE, REFERENCE_MARGIN = 0.1, 1.0
+# In standard deviations, the benefit of doubt that constraints get in most rounds, and in the
+# OPTIMISTIC_ROUNDS · √t of the first t that look for new feasible actions.
+CAUTION, OPTIMISM, OPTIMISTIC_ROUNDS = -1.0, 2.0, 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +50,7 @@ class Posteriors:
     cautious: bool
     # The parts as they were before any pending action was counted.
     told: tuple[Posterior, ...] | None = None
+    now: int = 1
 
     def of(self, parts: tuple[Posterior, ...]) -> "Posteriors":
         return replace(self, parts=parts)
@@ -69,16 +74,36 @@ class Posteriors:
         return Constrained(self.stacked(objective, False), self.gain, self.slack(constraint))
 
     def bound(self, alpha: Alpha, limit_alpha: Alpha | None = None) -> Constrained:
-        """mean + alpha · std. A positive `limit_alpha` gives constraints the benefit of doubt."""
-        return self.constrained(
-            bound_of(alpha), bound_of(CAUTION if limit_alpha is None else limit_alpha)
-        )
+        """mean + alpha · std, where each constraint gets `limit_alpha` stds' benefit of doubt."""
+        limit_alpha = self.limit_alpha() if limit_alpha is None else limit_alpha
+        return self.constrained(bound_of(alpha), bound_of(limit_alpha))
 
-    def score(self, rule: Callable[[Values, Values], Values]) -> Score:
-        """`rule` of the one objective, among the actions that are likely to be feasible."""
-        if len(self.outcomes.objectives) > 1:
-            self()
-        return self.constrained(lambda _, part: part.score(rule), bound_of(CAUTION))
+    def score(self, rule: Rule) -> Score:
+        """`rule` of the one objective, within the constraints as in `bound`."""
+        self._require_one_objective()
+        return self.constrained(lambda _, part: part.score(rule), bound_of(self.limit_alpha()))
+
+    def weighted(self, rule: Rule) -> Score:
+        """A logarithmic `rule` of the one objective, plus each constraint's log chance to hold."""
+        self._require_one_objective()
+        rules = [rule, *(partial(_log_chance_above, value) for value in self.thresholds)]
+        each = zip(self.groups, self.parts, rules, strict=True)
+        scores = [(group, part.score(own), part.arms) for group, part, own in each]
+        return Constrained(Stacked(scores, self.arms, 0.0, 1.0), Gain(), None)
+
+    def limit_alpha(self, usual: float | None = None) -> Alpha:
+        """The `usual` one, by default mostly cautious, once a feasible action is known.
+
+        Until then it is √t in every third round and while trials are pending, so that no belief
+        that the limits are out of reach can last.
+        """
+        if usual is None:
+            usual = OPTIMISM if is_among_few(self.now, OPTIMISTIC_ROUNDS) else CAUTION
+        if not self.outcomes.constraints or (self.now % 3 != 2 and self.told is None):
+            return usual
+        found = (self._violation == 0) & self.rows.present
+        bold = torch.full_like(self._violation[:, :1], math.sqrt(self.now))
+        return bold.masked_fill(found.any(1, keepdim=True), usual)
 
     def drawn(self, draw: Callable[[Posterior, Stream], Score], stream: Stream) -> Constrained:
         """The merit of an independent random function for each outcome."""
@@ -163,16 +188,19 @@ class Posteriors:
 
     @cached_property
     def leader(self) -> Float[Tensor, "B 1 d"]:
-        """The best feasible row or, of several objectives, each of the front's in turn."""
+        """The best feasible row or, of several objectives, the best point between two on the front."""
+        x, present = self.rows.x, self.rows.present
         if len(self.outcomes.objectives) == 1:
-            preference = self._means[:, 0].atan()
-        else:
-            turn = (self.rows.present.sum(1, keepdim=True) * 0.618034).frac()
-            place = self.front.cumsum(1) - turn * self.front.sum(1, keepdim=True)
-            preference = kept(-place.abs().atan(), self.front, -2.0)
-        preference = preference.where(self._violation == 0, -3 - self._violation)
-        best = kept(preference, self.rows.present, -torch.inf).argmax(1, keepdim=True)
-        return take(self.rows.x, best)
+            preference = self._means[:, 0].atan().where(self._violation == 0, -3 - self._violation)
+            return take(x, kept(preference, present, -torch.inf).argmax(1, keepdim=True))
+        along = self._means[:, self.now % len(self.outcomes.objectives)].atan()
+        along = kept(along.where(self.front, -3 - self._violation), present, -torch.inf)
+        along, order = along.sort(dim=1, descending=True, stable=True)
+        x = take(x, order)
+        between = (x + x.roll(1, 1).where(self.front.gather(1, order).unsqueeze(-1), x)) / 2
+        between[:, 0] = x[:, 0]
+        gain = self.constrained(self._mean_of, self._mean_of)(between)
+        return take(between, kept(gain, along.isfinite(), -torch.inf).argmax(1, keepdim=True))
 
     @cached_property
     def step_scale(self) -> Float[Tensor, "B 1 d"]:
@@ -230,7 +258,7 @@ class Posteriors:
             pairs = zip(self.groups, parts, strict=True)
             return tuple(part.at(group.folded(context), now) for group, part in pairs)
 
-        return replace(self, parts=moved(self.parts), told=self.told and moved(self.told))
+        return replace(self, parts=moved(self.parts), told=self.told and moved(self.told), now=now)
 
     @cached_property
     def _means(self) -> Float[Tensor, "B p n"]:
@@ -241,6 +269,10 @@ class Posteriors:
         if (slack := self.slack(self._mean_of)) is None:
             return torch.zeros_like(self.rows.weight)
         return (-slack(self.rows.x)).relu().sum(1)
+
+    def _require_one_objective(self) -> None:
+        if len(self.outcomes.objectives) > 1:
+            self()
 
     @staticmethod
     def _mean_of(group: Group, part: Posterior) -> Score:
@@ -270,6 +302,17 @@ def bound_of(alpha: Alpha) -> Scorer:
     return lambda group, part: part.bound(
         group.folded(alpha) if isinstance(alpha, Tensor) else alpha
     )
+
+
+def is_among_few(t: int, rate: float) -> bool:
+    """True in about rate · √t of the first t rounds, and never in more than half."""
+    now, before = (int(min(own / 2, rate * math.sqrt(own))) for own in (t, t - 1))
+    return now > before
+
+
+def _log_chance_above(value: Float[Tensor, "B 1"], mean: Values, std: Values) -> Values:
+    # Further out, the slope of log_ndtr is lost to rounding.
+    return torch.special.log_ndtr(((mean - value) / std.clamp_min(1e-100)).clamp_min(-1e6))
 
 
 def _limit(goal: Objective | Constraint) -> float:

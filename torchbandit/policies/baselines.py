@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torchbandit.outcomes.posterior import Posteriors
 from torchbandit.policies.base import Maximizing
 from torchbandit.protocols import Posterior
 from torchbandit.score import Score, Values
@@ -31,7 +32,7 @@ class _Improvement(Maximizing):
             std = std.clamp_min(LEAST_STD)
             return self._logarithm((mean - target) / std, std)
 
-        return posterior.score(rule)
+        return (posterior.weighted if isinstance(posterior, Posteriors) else posterior.score)(rule)
 
     def _logarithm(self, z: Values, std: Values) -> Values:
         raise NotImplementedError
@@ -43,6 +44,7 @@ class ExpectedImprovement(_Improvement):
 
     z = (mean - target) / std. The target is the best posterior mean of an observed action, plus
     `margin` in the model's units. The logarithm keeps a slope where the improvement underflows.
+    With constraints, the improvement is multiplied by the probability that they hold.
     """
 
     def _logarithm(self, z: Values, std: Values) -> Values:

@@ -1,6 +1,5 @@
 """Exploration that keeps within the limits while it learns where they are."""
 
-import math
 from dataclasses import dataclass, replace
 from numbers import Real
 
@@ -10,7 +9,7 @@ from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from torchbandit.outcomes.merit import Constrained, Gain
-from torchbandit.outcomes.posterior import Posteriors, bound_of
+from torchbandit.outcomes.posterior import Posteriors, bound_of, is_among_few
 from torchbandit.policies.ucb import UCB
 from torchbandit.protocols import Posterior
 from torchbandit.search.recommend import in_space, with_rows
@@ -58,7 +57,7 @@ class SafeUCB(UCB):
     def score(self, posterior: Posterior, round: Round) -> Constrained:
         own = _checked(posterior)
         slack = own.slack(bound_of(-self.beta_at(round)), settled=True)
-        if _widens(round.t):
+        if is_among_few(round.t, WIDENING):
             doubt = own.stacked(lambda _, part: part.score(lambda mean, std: std), True)
             return Constrained(doubt, Gain(), slack, strict=True)
         bounds = own.stacked(bound_of(self.alpha_at(round)), False)
@@ -95,13 +94,6 @@ def _require_any(safe: Bool[Tensor, "B m"]) -> None:
             "no action that can be played is known to be safe: give SafeUCB safe points with "
             "design=tb.designs.Given(points), or observe one that keeps every limit"
         )
-
-
-def _widens(t: int) -> bool:
-    def so_far(t: int) -> int:
-        return int(min(t / 2, WIDENING * math.sqrt(t)))
-
-    return so_far(t) > so_far(t - 1)
 
 
 def _checked(posterior: object) -> Posteriors:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from torchbandit.outcomes.posterior import Posteriors
+from torchbandit.policies.baselines import ExpectedImprovement
 from torchbandit.score import Score
 from torchbandit.search.round import Round
 
@@ -14,10 +15,14 @@ class Turn(NamedTuple):
     limit_alpha: float
 
 
-ONE_OBJECTIVE = (Turn(1.0, -1.0), Turn(2.0, 0.5), Turn(3.0, 1.5))
+# A bound is climbed precisely along the limits. Expected improvement by a margin looks elsewhere
+# once the best feasible action has less than that left to give.
+ONE_OBJECTIVE = (Turn(2.0, -1.0), Turn(1.0, -1.0), ExpectedImprovement(margin=0.05))
 SEVERAL_OBJECTIVES = (Turn(0.3, -1.0), Turn(0.7, -0.5), Turn(1.5, 0.5))
 
 
 def search_with_outcomes(posterior: Posteriors, round: Round) -> Score:
     turns = ONE_OBJECTIVE if len(posterior.outcomes.objectives) == 1 else SEVERAL_OBJECTIVES
-    return posterior.bound(*turns[round.t % len(turns)])
+    if isinstance(turn := turns[round.t % len(turns)], Turn):
+        return posterior.bound(turn.alpha, posterior.limit_alpha(turn.limit_alpha))
+    return turn.score(posterior, round)
