@@ -27,9 +27,9 @@ Scorer = Callable[[Group, Posterior], Score]
 # Of a mean and a std.
 Rule = Callable[[Values, Values], Values]
 
-# An inferred reference lies beyond the front by this share of its range, and by these standard
-# deviations, so that extending the front counts.
-REFERENCE_SHARE, REFERENCE_MARGIN = 0.1, 1.0
+# An inferred reference lies beyond the front by this share of its range, and by a margin in standard
+# deviations. Rounds that fill the front's gaps take turns with rounds that extend it.
+REFERENCE_SHARE, REFERENCE_MARGINS = 0.1, (0.3, 0.3, 3.0)
 # In standard deviations, the benefit of doubt that constraints get in most rounds, and in the
 # OPTIMISTIC_ROUNDS · √t of the first t that look for new feasible actions.
 CAUTION, OPTIMISM, OPTIMISTIC_ROUNDS = -1.0, 2.0, 2.0
@@ -143,15 +143,15 @@ class Posteriors:
         if len(self.outcomes.objectives) == 1:
             return Gain()
         front = kept(self._means, self.front.unsqueeze(1), -torch.inf)
-        return Improvement(front, self.reference)
+        margin = REFERENCE_MARGINS[self.now % len(REFERENCE_MARGINS)]
+        return Improvement(front, self.reference(margin))
 
     @cached_property
     def front(self) -> Bool[Tensor, "B n"]:
         """The rows whose means are feasible, and that no other such row dominates."""
         return non_dominated(self._means.mT, (self._violation == 0) & self.rows.present)
 
-    @cached_property
-    def reference(self) -> Float[Tensor, "B p 1"]:
+    def reference(self, margin: float) -> Float[Tensor, "B p 1"]:
         """In the units of `stacked`. Before anything is feasible, every row counts towards it."""
         shown = self.front.where(self.front.any(1, keepdim=True), self.rows.present)
         inferred = beyond_nadir(self._means.mT, shown, REFERENCE_SHARE).nan_to_num(0.0)
@@ -162,7 +162,7 @@ class Posteriors:
                 own = kept(part.value_of(values.nan_to_num(0.5)), values.isfinite(), torch.nan)
                 given.append(group.unfolded(own))
         stated = torch.cat(given, 1) / self._scales(False)
-        return stated.where(stated.isfinite(), inferred.unsqueeze(-1) - REFERENCE_MARGIN)
+        return stated.where(stated.isfinite(), inferred.unsqueeze(-1) - margin)
 
     @cached_property
     def rows(self) -> Data:

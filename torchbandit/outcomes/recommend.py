@@ -11,7 +11,7 @@ from torch import Tensor
 from torchbandit.outcomes.merit import Gain, Improvement
 from torchbandit.outcomes.model import Predictors
 from torchbandit.outcomes.pareto import non_dominated
-from torchbandit.outcomes.posterior import Posteriors, bound_of
+from torchbandit.outcomes.posterior import REFERENCE_MARGINS, Posteriors, bound_of
 from torchbandit.score import Points
 from torchbandit.search.recommend import may_recommend, with_rows
 from torchbandit.search.round import Round
@@ -31,7 +31,8 @@ def recommend(round: Round, predictors: Predictors, confidence: float) -> Action
     posterior, gain = cast(Posteriors, round.posterior), Gain()
     outcomes = posterior.outcomes
     if len(outcomes.objectives) > 1:
-        gain = Improvement(torch.full_like(posterior.reference, -torch.inf), posterior.reference)
+        reference = posterior.reference(REFERENCE_MARGINS[0])
+        gain = Improvement(torch.full_like(reference, -torch.inf), reference)
     z, tops = max(NormalDist().inv_cdf(confidence), 0.1), []
     for margin in MARGINS if outcomes.constraints else MARGINS[:1]:
         score = posterior.bound(0.0, -z * margin)

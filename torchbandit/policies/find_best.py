@@ -17,7 +17,8 @@ from torchbandit.spaces.base import Actions
 from torchbandit.streams import Stream
 from torchbandit.tensors import as_count, as_double
 
-MOST_WIDE = 12
+# With outcomes, most points at large are infeasible or far from the front.
+MOST_WIDE, MOST_WIDE_WITH_OUTCOMES = 12, 8
 # Alpha is found from this many points. Past the most, the mean no longer matters.
 CANDIDATES, MOST_ALPHA = 80, 100.0
 
@@ -39,7 +40,7 @@ class FindBest(Maximizing):
         margins: For each turn, in standard deviations of the rewards. The smallest says how finely
             a peak is polished.
         wide: The rounds up to this one, after the design's, are spread evenly over the whole space.
-            By default 4 + 2d, and at most 12.
+            By default 4 + 2d, and at most 12, or 8 where there are outcomes.
     """
 
     alphas: tuple[float, ...] = (1.5, 3.0, 4.0)
@@ -76,7 +77,8 @@ class FindBest(Maximizing):
 
     def choose(self, posterior: Posterior, round: Round) -> Actions:
         space = round.space
-        wide = min(4 + 2 * space.dimension, MOST_WIDE) if self.wide is None else self.wide
+        most = MOST_WIDE_WITH_OUTCOMES if isinstance(posterior, Posteriors) else MOST_WIDE
+        wide = min(4 + 2 * space.dimension, most) if self.wide is None else self.wide
         if round.t > min(wide, (space.size or math.inf) / 2):
             return super().choose(posterior, round)
         # Counting down gives the rounds after a design the Sobol set's first, and evenest, points.
