@@ -12,6 +12,7 @@ from gpytorch.means import Mean, ZeroMean
 
 from torchbandit.data import is_reward
 from torchbandit.designs import NONE, Design
+from torchbandit.gp.cautious import SmallSteps
 from torchbandit.gp.fits import Converged, Online
 from torchbandit.gp.likelihoods import NAMED, Gaussian
 from torchbandit.gp.priors import BoTorchPriors, Priors
@@ -101,7 +102,8 @@ class GP:
             return self
         transform = AroundLimit(self.warps, self.warps, limit=limit, centred=cautious)
         if cautious:
-            return replace(self, mean=self.mean or AT_THE_LIMIT, transform=transform)
+            priors = SmallSteps() if self.priors == Priors() else self.priors
+            return replace(self, mean=self.mean or AT_THE_LIMIT, transform=transform, priors=priors)
         return replace(self, transform=transform) if self.transform == Warp() else self
 
     def check(self, rewards: np.ndarray, counts: np.ndarray | None) -> None:

@@ -91,7 +91,11 @@ class Priors:
     def _kernel(self, space: Domain, contexts: int, learn: bool) -> Kernel:
         if isinstance(space, Arms) and not space.has_features:
             return _kernel_without_features(space, contexts, learn)
-        return _matern(space, contexts, learn)
+        return _matern(space, contexts, learn, self.least_lengthscales(space))
+
+    def least_lengthscales(self, space: Domain) -> Tensor:
+        """For each feature, how low the default kernel's prior may be centred."""
+        return torch.zeros_like(space.encoding.upper)
 
     def _learn_noise(self, noise: Module) -> None:
         set_logarithm(noise, "raw_noise", math.exp(LOG_NOISE[0]), floor=LEAST_NOISE)
@@ -158,7 +162,7 @@ def _lengthscale(space: Domain, contexts: int) -> float:
     return LENGTHSCALE * math.sqrt((max(space.encoding.groups) + 1 + contexts) / 6)
 
 
-def _matern(space: Domain, contexts: int, learn: bool) -> Kernel:
+def _matern(space: Domain, contexts: int, learn: bool, least: Tensor) -> Kernel:
     lengthscale = _lengthscale(space, contexts)
     encoding = space.encoding
     first = max(encoding.groups) + 1
@@ -174,6 +178,8 @@ def _matern(space: Domain, contexts: int, learn: bool) -> Kernel:
             start[group], spread[group] = CATEGORY_LENGTHSCALE, CATEGORY_SPREAD
         elif not learn:
             start[group] = lengthscale * encoding.width[feature]
+        else:
+            start[group] = max(lengthscale, float(least[feature]))
     set_logarithm(base, "raw_lengthscale", start)
     if learn:
         _add_prior(base, "raw_lengthscale", start.log(), spread)

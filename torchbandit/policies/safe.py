@@ -19,8 +19,9 @@ from torchbandit.tensors import kept
 
 # Of the first t rounds, about this many times √t widen the safe set, and never more than half.
 WIDENING = 5.0
-# A learned model's error is taken as Student's t, with these degrees of freedom and one a round.
-FIRST_DOF = 4
+# A learned model's error is taken as Student's t with these degrees of freedom. They do not grow,
+# since it is asked about the edge of its data, where the kernel fits worst.
+ERROR_DOF = 4
 
 
 @dataclass(frozen=True, init=False)
@@ -52,7 +53,7 @@ class SafeUCB(UCB):
         """How many standard deviations of each constraint an action must keep from its limit."""
         posterior = _checked(round.posterior)
         share = 1 - self.risk / len(posterior.outcomes.constraints)
-        return float(stdtrit(FIRST_DOF + round.t, share) if posterior.learns else ndtri(share))
+        return float(stdtrit(ERROR_DOF, share) if posterior.learns else ndtri(share))
 
     def score(self, posterior: Posterior, round: Round) -> Constrained:
         own = _checked(posterior)
