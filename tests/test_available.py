@@ -65,5 +65,6 @@ def test_a_given_arm_that_is_not_on_offer_gives_way_to_the_next():
 
 
 def test_candidates_without_arm_numbers_are_known_by_their_features():
-    _, round, _ = a_round()
+    # After the design, so that no arm is barred for having been played.
+    _, round, _ = a_round(design=tb.designs.Sobol(2))
     assert round.is_barred(tb.Actions(round.all_arms.x)).equal(~round.available)

@@ -61,13 +61,13 @@ class Stacked(NamedTuple):
 
 
 class Gain:
-    """What scores of the objectives are worth. Of one objective, that is its score."""
+    """What several scores are worth together: here, their sum."""
 
     def __call__(self, values: Each) -> Values:
-        return values.mean(1)
+        return values.sum(1)
 
     def with_weights(self, values: Each) -> tuple[Values, Each | None]:
-        """With its derivative by each score, or None for equal shares."""
+        """With its derivative by each score, or None where each is 1."""
         return self(values), None
 
 
@@ -140,7 +140,7 @@ class Constrained(Score):
         values, gradients = self.objectives.with_gradient(x)
         gain, weights = self.gain.with_weights(values)
         return gain, (
-            gradients.mean(1) if weights is None else (weights.unsqueeze(-1) * gradients).sum(1)
+            gradients.sum(1) if weights is None else (weights.unsqueeze(-1) * gradients).sum(1)
         )
 
     def _slopes(self, x: Points) -> Slopes:

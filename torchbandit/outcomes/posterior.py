@@ -73,15 +73,17 @@ class Posteriors:
         """The merit of these scores of the objectives, subject to those of the constraints."""
         return Constrained(self.stacked(objective, False), self.gain, self.slack(constraint))
 
-    def bound(self, alpha: Alpha, limit_alpha: Alpha | None = None) -> Constrained:
-        """mean + alpha · std, where each constraint gets `limit_alpha` stds' benefit of doubt."""
-        limit_alpha = self.limit_alpha() if limit_alpha is None else limit_alpha
-        return self.constrained(bound_of(alpha), bound_of(limit_alpha))
+    def bound(self, alpha: Alpha, limit_alpha: float | None = None) -> Constrained:
+        """mean + alpha · std, where each constraint gets `limit_alpha` stds' benefit of doubt.
+
+        That is mostly negative by default. Both give way in a problem that is `lost`.
+        """
+        return self.constrained(bound_of(self._if_lost(self.now, alpha)), self._limits(limit_alpha))
 
     def score(self, rule: Rule) -> Score:
         """`rule` of the one objective, within the constraints as in `bound`."""
         self._require_one_objective()
-        return self.constrained(lambda _, part: part.score(rule), bound_of(self.limit_alpha()))
+        return self.constrained(lambda _, part: part.score(rule), self._limits(None))
 
     def weighted(self, rule: Rule) -> Score:
         """A logarithmic `rule` of the one objective, plus each constraint's log chance to hold."""
@@ -91,19 +93,15 @@ class Posteriors:
         scores = [(group, part.score(own), part.arms) for group, part, own in each]
         return Constrained(Stacked(scores, self.arms, 0.0, 1.0), Gain(), None)
 
-    def limit_alpha(self, usual: float | None = None) -> Alpha:
-        """The `usual` one, by default mostly cautious, once a feasible action is known.
+    @cached_property
+    def lost(self) -> Bool[Tensor, "B 1"] | None:
+        """The problems with no feasible action yet, in every third round and while any is pending.
 
-        Until then it is √t in every third round and while trials are pending, so that no belief
-        that the limits are out of reach can last.
+        Those then look far and wide, so that no belief that the limits are out of reach can last.
         """
-        if usual is None:
-            usual = OPTIMISM if is_among_few(self.now, OPTIMISTIC_ROUNDS) else CAUTION
         if not self.outcomes.constraints or (self.now % 3 != 2 and self.told is None):
-            return usual
-        found = (self._violation == 0) & self.rows.present
-        bold = torch.full_like(self._violation[:, :1], math.sqrt(self.now))
-        return bold.masked_fill(found.any(1, keepdim=True), usual)
+            return None
+        return ~((self._violation == 0) & self.rows.present).any(1, keepdim=True)
 
     def drawn(self, draw: Callable[[Posterior, Stream], Score], stream: Stream) -> Constrained:
         """The merit of an independent random function for each outcome."""
@@ -269,6 +267,16 @@ class Posteriors:
         if (slack := self.slack(self._mean_of)) is None:
             return torch.zeros_like(self.rows.weight)
         return (-slack(self.rows.x)).relu().sum(1)
+
+    def _limits(self, alpha: float | None) -> Scorer:
+        if alpha is None:
+            alpha = OPTIMISM if is_among_few(self.now, OPTIMISTIC_ROUNDS) else CAUTION
+        return bound_of(self._if_lost(math.sqrt(self.now), alpha))
+
+    def _if_lost(self, bold: float, usual: Alpha) -> Alpha:
+        if self.lost is None:
+            return usual
+        return torch.full_like(self._violation[:, :1], bold).where(self.lost, usual)
 
     def _require_one_objective(self) -> None:
         if len(self.outcomes.objectives) > 1:

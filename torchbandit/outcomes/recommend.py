@@ -35,7 +35,7 @@ def recommend(round: Round, predictors: Predictors, confidence: float) -> Action
         gain = Improvement(torch.full_like(reference, -torch.inf), reference)
     z, tops = max(NormalDist().inv_cdf(confidence), 0.1), []
     for margin in MARGINS if outcomes.constraints else MARGINS[:1]:
-        score = posterior.bound(0.0, -z * margin)
+        score = posterior.constrained(bound_of(0.0), bound_of(-z * margin))
         # No later round will finish this climb.
         score.gain, score.patience = gain, 3
         tops.append(replace(round, failures=None).maximize(score).as_row())

@@ -26,5 +26,5 @@ SEVERAL_OBJECTIVES = (*(*_FILLING, Turn(1.2, -0.5)) * 2, *_FILLING, Turn(1.2, 1.
 def search_with_outcomes(posterior: Posteriors, round: Round) -> Score:
     turns = ONE_OBJECTIVE if len(posterior.outcomes.objectives) == 1 else SEVERAL_OBJECTIVES
     if isinstance(turn := turns[round.t % len(turns)], Turn):
-        return posterior.bound(turn.alpha, posterior.limit_alpha(turn.limit_alpha))
+        return posterior.bound(*turn)
     return turn.score(posterior, round)
