@@ -138,7 +138,9 @@ def test_a_constraint_that_nearly_holds_in_the_middle_does_not_keep_the_search_t
 
 def test_pending_trials_spread_out_while_nothing_is_feasible():
     bandit = tb.Bandit(SQUARE, outcomes={"gain": tb.Maximize(), "load": tb.AtMost(0.08**2)})
-    x = 0.4 + 0.4 * torch.rand(6, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    x = 0.4 + 0.4 * torch.rand(
+        6, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
+    )
     bandit.observe(x, disc(x))
     assert torch.pdist(torch.stack([trial.x for trial in bandit.ask(4)])).min() > 0.05
 

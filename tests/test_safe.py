@@ -33,7 +33,11 @@ def test_under_the_true_prior_every_new_action_is_as_safe_as_promised():
 
 @pytest.mark.parametrize(
     "space",
-    [SQUARE, tb.Space(a=tb.Real(0, 1, step=0.1), b=tb.Real(0, 1)), tb.Space(a=tb.Real(0, 1, step=0.1), b=tb.Real(0, 1, step=0.05))],
+    [
+        SQUARE,
+        tb.Space(a=tb.Real(0, 1, step=0.1), b=tb.Real(0, 1)),
+        tb.Space(a=tb.Real(0, 1, step=0.1), b=tb.Real(0, 1, step=0.05)),
+    ],
     ids=["box", "mixed", "grid"],
 )
 def test_a_learned_model_widens_to_the_best_safe_action(space):

@@ -269,9 +269,9 @@ class Warp(Standardize):
 class AroundLimit(Warp):
     """For an outcome that must be `limit` or more. Only readings beyond the limit are compressed.
 
-    Without readings the limit becomes 0, and equal readings take their distance from it as the unit.
-    If `centred`, the limit always becomes 0, and the unit is the readings' root mean square distance
-    from it. So readings that all lie far from the limit do not suggest that it is out of reach.
+    Without readings the limit becomes 0, and equal readings take their distance from it as the
+    unit. If `centred`, the limit is always 0, and the unit is the readings' root mean square
+    distance from it. So readings that all lie far from the limit do not put it out of reach.
     """
 
     flukes: bool = False

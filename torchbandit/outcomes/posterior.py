@@ -27,8 +27,8 @@ Scorer = Callable[[Group, Posterior], Score]
 # Of a mean and a std.
 Rule = Callable[[Values, Values], Values]
 
-# An inferred reference lies beyond the front by this share of its range, and by a margin in standard
-# deviations. Rounds that fill the front's gaps take turns with rounds that extend it.
+# An inferred reference lies beyond the front by this share of its range, and by a margin in
+# standard deviations. Rounds that fill the front's gaps take turns with rounds that extend it.
 REFERENCE_SHARE, REFERENCE_MARGINS = 0.1, (0.3, 0.3, 3.0)
 # In standard deviations, the benefit of doubt that constraints get in most rounds, and in the
 # OPTIMISTIC_ROUNDS · √t of the first t that look for new feasible actions.
@@ -88,7 +88,10 @@ class Posteriors:
     def weighted(self, rule: Rule) -> Score:
         """A logarithmic `rule` of the one objective, plus each constraint's log chance to hold."""
         self._require_one_objective()
-        rules = [rule, *(partial(_log_chance_above, value) for value in self.thresholds)]
+        rules: list[Rule] = [
+            rule,
+            *(partial(_log_chance_above, value) for value in self.thresholds),
+        ]
         each = zip(self.groups, self.parts, rules, strict=True)
         scores = [(group, part.score(own), part.arms) for group, part, own in each]
         return Constrained(Stacked(scores, self.arms, 0.0, 1.0), Gain(), None)
@@ -186,7 +189,7 @@ class Posteriors:
 
     @cached_property
     def leader(self) -> Float[Tensor, "B 1 d"]:
-        """The best feasible row or, of several objectives, the best point between two on the front."""
+        """The best feasible row or, of several objectives, the best midpoint on the front."""
         x, present = self.rows.x, self.rows.present
         if len(self.outcomes.objectives) == 1:
             preference = self._means[:, 0].atan().where(self._violation == 0, -3 - self._violation)

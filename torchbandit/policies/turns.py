@@ -27,4 +27,4 @@ def search_with_outcomes(posterior: Posteriors, round: Round) -> Score:
     turns = ONE_OBJECTIVE if len(posterior.outcomes.objectives) == 1 else SEVERAL_OBJECTIVES
     if isinstance(turn := turns[round.t % len(turns)], Turn):
         return posterior.bound(*turn)
-    return turn.score(posterior, round)
+    return turn.score(round.posterior, round)
