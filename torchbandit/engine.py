@@ -296,7 +296,10 @@ class Engine:
 
     def to_arrays(self, state: State) -> dict[str, np.ndarray]:
         """All of a state, from which `from_arrays` goes on with the same bits."""
-        named = {f"model.{name}": value for name, value in state.model.to_arrays().items()}
+        model = state.model
+        # Restoring a model takes several times as long as an action of the design does.
+        own = {"is_start": np.array(True)} if model is self.start else model.to_arrays()
+        named = {f"model.{name}": value for name, value in own.items()}
         named |= memory.to_arrays(state.memory)
         named |= {name: np.array(getattr(state, name)) for name in ("counts", "asked", "rounds")}
         waiting = Data.joined(state.waiting) if state.waiting else None
@@ -314,7 +317,7 @@ class Engine:
     def from_arrays(self, arrays: Mapping[str, np.ndarray]) -> State | None:
         """None if they are of another model, or of a release whose model differs."""
         own = {name[6:]: value for name, value in arrays.items() if name.startswith("model.")}
-        if (model := self.start.from_arrays(own)) is None:
+        if (model := self.start if "is_start" in own else self.start.from_arrays(own)) is None:
             return None
         waiting, failures, data = (
             Data.from_arrays(arrays, name, self.device) for name in ("waiting", "failures", "data")

@@ -158,6 +158,10 @@ class Fleet(NamedTuple):
             ((key, cohort),) = self.cohorts.items()
             if cohort.live is None:
                 return [Group(key, cohort)]
+        if len(numbers) == 1:
+            cohort = self.cohorts[key := self.home.item(numbers.item())]
+            if len(cohort.numbers) == 1:
+                return [Group(key, cohort)]
         keys = self.home[numbers]
         order = keys.argsort(kind="stable")
         groups = []
