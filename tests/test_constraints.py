@@ -368,6 +368,15 @@ def test_a_random_function_has_its_optimum_within_the_constraints():
     torch.testing.assert_close(problems.optimum(1, None), values.amax(1), atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_a_repair_never_reads_its_values(case):
+    """Tensors on the meta device have none, so whatever would wait for a GPU raises an error."""
+    space = CASES[case][0]
+    x = torch.empty(2, 8, space.encoding.features, dtype=torch.float64, device="meta")
+    moves = space.neighbours(x) if isinstance(space, tb.Space) else space.snap(x).unsqueeze(2)
+    assert space.contains(moves).shape[:2] == (2, 8)
+
+
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a CUDA build")
 @pytest.mark.parametrize("case", ["mixture", "everything"])
 def test_no_simulated_round_waits_for_the_device(case):

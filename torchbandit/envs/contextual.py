@@ -12,6 +12,7 @@ from torchbandit.envs.functions import Batched
 from torchbandit.envs.moving import POINTS_A_FEATURE, Moving
 from torchbandit.ops.chunks import in_chunks
 from torchbandit.score import Points, Score, Values
+from torchbandit.search.sampling import uniform
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Actions, Domain
 from torchbandit.spaces.box import Box
@@ -123,7 +124,10 @@ class _InContext(Moving):
 
     def _drawn(self, t: int) -> Float[Tensor, "B c"]:
         space = self.env.context_space
-        unit = self.stream.child("context", t).uniform(space.dimension)
+        stream = self.stream.child("context", t)
+        if space.restriction is not None:
+            return space.decode(Actions(uniform(space.restriction, stream).squeeze(1)))
+        unit = stream.uniform(space.dimension)
         return space.decode(Actions(unit, (unit[:, 0] * (space.size or 0)).long()))
 
 

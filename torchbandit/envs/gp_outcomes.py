@@ -106,6 +106,7 @@ class GPOutcomes(Env):
         if (grid := self.space.grid) is not None:
             return Actions(grid, torch.arange(len(grid), device=CPU))
         x = spread_to_faces(Stream.seeded(0, range(1)), POINTS, self.space.encoding.upper)[0]
+        x = self.space.snap(x)
         return Actions(x if self.design is None else torch.cat([self._start.x, x[1:]]))
 
     @cached_property
@@ -218,7 +219,7 @@ class _Draws(Problems):
         for turn in range(CLOUDS):
             side = 2 * POINTS ** (-1 / d) * 0.6**turn
             moves = self.stream.child("optimum", turn).spread(CLOUD_SIZE, d) - 0.5
-            x = torch.cat([x, (x + side * moves).clamp(0, 1)], 1)
+            x = torch.cat([x, self.env.space.snap((x + side * moves).clamp(0, 1))], 1)
             values = self._values(Actions(x))
             gains = kept(outcomes.gains(values)[..., 0], scoring(outcomes, values), -torch.inf)
             x = take(x, gains.argmax(1, keepdim=True))

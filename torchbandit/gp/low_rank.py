@@ -15,6 +15,7 @@ from torchbandit.gp.solution import Solution
 from torchbandit.ops.arms import absorb, scan
 from torchbandit.ops.chunks import CPU_BYTES, CUDA_BYTES
 from torchbandit.predictions import Prediction
+from torchbandit.spaces.mixed import Space
 from torchbandit.streams import Stream
 from torchbandit.tensors import row_times
 
@@ -109,6 +110,9 @@ class LowRankPosterior(ExactPosterior):
     def fantasize(self, pending: Data, noiseless: bool = False) -> "LowRankPosterior":
         if noiseless:
             pending = pending.with_noise(LEAST_NOISE * self.hyper.kernel.diagonal(pending.inputs))
+        if isinstance(self.prior.space, Space):
+            # The basis has no value at a point off the grid, so that is not anticipated.
+            pending = pending.weighted(pending.weight * (pending.arm >= 0))
         features = self.basis.functions.T[pending.arm.squeeze(1)]
         mean = self.basis.offset[pending.arm] + (features * self.weights).sum(1, keepdim=True)
         return self._updated(pending.rewarded(mean))

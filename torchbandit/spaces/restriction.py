@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from torchbandit.ops.chunks import in_chunks
 from torchbandit.ops.projection import is_settled
 from torchbandit.spaces.base import Actions, OnDevice
 from torchbandit.spaces.clauses import Clause, Clauses, clause_of, column_of
@@ -99,6 +100,18 @@ class Restriction(OnDevice):
 
     def snap(self, x: Points) -> Points:
         """The features of an allowed action near these."""
+        features, limits = x.shape[-1], len(self.linear)
+        numbers = (
+            features + len(self.forbids) + ANCHORS + (limits + 4) * (len(self._in_sums) + limits)
+        )
+        # A repair is many small operations, so it pays to let chunks outgrow the CPU's cache.
+        width = numbers if x.is_cuda else numbers // 8
+        (snapped,) = in_chunks(
+            lambda own: [self._snap(own)], [x.reshape(-1, 1, features)], [], width
+        )
+        return snapped.reshape(x.shape)
+
+    def _snap(self, x: Points) -> Points:
         if self.forbids:
             forbidden = self.forbidden(self.free.decode(Actions(x))).any(-1)
             x = self._anchored(x, forbidden, "in clauses", self._in_clauses)
