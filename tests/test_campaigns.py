@@ -92,7 +92,9 @@ def test_without_a_table_a_plate_is_spread_evenly_and_starts_the_table():
 
 
 def test_no_row_comes_again_until_all_have_been_used():
-    table = pd.DataFrame([[1, 1, 3], [1, 2, "failed"], [2, 1, None], [2, 2, "PENDING"], [9, 1, 4]])
+    table = pd.DataFrame(
+        [[1, 1, 3], [1, 2, "failed"], [2, 1, None], [2, 2, "PENDING"], [2.5, 1, 4]]
+    )
     found = tb.suggest(grid(a=3, b=2), table.set_axis(list("aby"), axis=1), 3)
     assert sorted(found.settings.values.tolist()[:2]) == [[3, 1], [3, 2]]
     assert "2 done, 2 pending, 1 failed" in str(found)
@@ -105,7 +107,7 @@ def test_the_best_row_is_judged_by_its_replicates_and_not_by_luck(goal):
     table = pd.DataFrame({"a": [1, 2] * 6, "y": [9, 6, 0, 7, 1, 8, 2, 5, 0, 7, 1, 6]})
     campaign = grid(a=2) | {"outcomes": {"y": goal}}
     best = tb.suggest(campaign, table.assign(y=sign * table.y), 0).best.iloc[0]
-    assert best.a == 2
+    assert (best.a, best.y) == (2, sign * 6.5)
     assert best.y_low < sign * 6.5 < best.y_high
 
 
@@ -117,14 +119,35 @@ def test_rows_with_only_some_outcomes():
     assert "pending until an objective is filled in: 8" in str(found)
 
 
+def test_an_outcome_that_was_never_measured_is_not_predicted():
+    found = suggest(pd.read_csv(io.StringIO(TABLE)).assign(impurity=None), LIMITED, 1)
+    assert found.predictions.impurity_mean.isna().all()
+    assert found.best.empty
+
+
+def test_suggestions_differ_in_digits_that_can_be_set():
+    x = np.linspace(0, 1, 15).round(3)
+    campaign = {"parameters": {"x": {"low": 0, "high": 1}}, "outcomes": {"y": "maximize"}}
+    found = tb.suggest(campaign, pd.DataFrame({"x": x, "y": x}), 6).settings.x
+    assert len({*found.round(3), *x}) == 6 + 15
+
+
+def test_a_table_without_a_header_gets_rows_without_one():
+    campaign = '[parameters]\n1 = [1, 2, 3, 4]\n2 = [0.5]\n[outcomes]\n3 = "maximize"'
+    for _ in range(2):
+        suggest("1,0.5,7\n2,0.5,8\n4,0.5,3\n", campaign, 1, out="next.csv")
+        assert Path("next.csv").read_text() == "3,0.5,\n"
+
+
 def test_rows_that_are_not_allowed_are_learned_from_and_mentioned():
     campaign = CAMPAIGN.replace("{ low = 0.5, high = 2 }", "[2, 0.5, 1, 1.5]")
     campaign += '[[forbid]]\nsolvent = "DMF"\nheat = 100\n'
     found = suggest(TABLE + "6,62,1,THF,50,,\n7,150,1,THF,20,,\n8,63,1,DMF,,,\n", campaign)
     assert re.findall(r"Row (\d)", str(found)) == list("34789")
-    assert re.search("Row 4: .*Forbid.* among the best", str(found))
+    assert re.search("Row 4: .*Forbid", str(found))
+    assert re.search(r"\n  4 +100 +2 +DMF +71.2 .* no\n  5 +80 .* yes\n", str(found))
     assert found.bandit.history().heat[:8].tolist() == [20, 60, 100, 80, 40, 62, 150, 63]
-    assert found.best.index.tolist() == [5]
+    assert found.best.allowed.to_dict() == {4: False, 5: True}
 
 
 def test_the_front_holds_the_feasible_rows_that_nothing_beats():
@@ -138,7 +161,7 @@ def test_the_front_holds_the_feasible_rows_that_nothing_beats():
 
 
 def test_a_row_that_may_have_kept_its_limit_by_luck_is_shown_beside_a_sure_one():
-    heat = [10, 14, 7, 11, 47, 54, 49, 52]
+    heat = [10, 14, 7, 11, 47, 53, 46, 52]
     table = pd.DataFrame({"a": [1] * 4 + [2] * 4, "y": [1, 2, 1, 2, 8, 9, 8, 9], "heat": heat})
     campaign = grid(a=2) | {"outcomes": {"y": "maximize", "heat": {"at_most": 50}}}
     assert tb.suggest(campaign, table, 0).best[["a", "sure"]].values.tolist() == [[2, 0], [1, 1]]
@@ -243,6 +266,11 @@ def test_labels_stay_text_and_read_back(name):
         assert {row[1] for row in rows[1:]} == {"-5"}
     again = tb.suggest(campaign, name, 0).bandit
     assert [trial.params for trial in again.pending] == found.settings.to_dict("records")
+
+
+def test_a_first_row_of_words_is_not_taken_for_units():
+    campaign = '[parameters]\nsalt = ["none", 1, 2]\n[outcomes]\ny = "maximize"'
+    assert suggest("salt,y\nnone,\n1,5\n", campaign, 1).settings.salt.tolist() == [2]
 
 
 def test_a_workbook_reads_as_its_csv_does():

@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real as Number
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,12 @@ class Campaign:
     def settings(self) -> dict[str, Parameter]:
         """The parameters, and then the contexts."""
         return self.space.parameters | (self.contexts.parameters if self.contexts else {})
+
+    @cached_property
+    def whole(self) -> set[str]:
+        """The parameters whose every value is a whole number."""
+        ranges = {name: own for name, own in self.settings.items() if isinstance(own, Real)}
+        return {name for name, own in ranges.items() if {type(own.low), type(own.step)} == {int}}
 
     @property
     def measured(self) -> list[str]:
@@ -154,7 +161,9 @@ def _parameter(entry: Any) -> Parameter:
     whole: dict[str, Any] = {
         key: int(own) for key, own in fields.items() if is_number(own) and own % 1 == 0
     }
-    return Int(**{**fields, **whole})
+    checked = Int(**{**fields, **whole})
+    # Unlike an Int, this can learn from a row with a fraction.
+    return Real(**vars(checked))
 
 
 def _choice(options: list[Any], ordered: bool | None = None, **condition: Any) -> Choice:

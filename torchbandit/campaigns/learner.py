@@ -1,6 +1,7 @@
 """A bandit that has been told a campaign's table."""
 
 import math
+from copy import copy
 
 import numpy as np
 import pandas as pd
@@ -15,10 +16,7 @@ from torchbandit.tensors import as_double
 
 
 class Learner:
-    """`states` says how each row counts, and `keeps_limits` if it did so as measured.
-
-    `context` is that of the experiments to come.
-    """
+    """`states` says how each row counts, and `context` is that of the experiments to come."""
 
     def __init__(
         self, campaign: Campaign, results: Results, context: Setting | None, count: int, seed: int
@@ -29,8 +27,7 @@ class Learner:
         self.states = _states(campaign, results, self.values)
         self.has_results = bool((self.states == DONE).any())
         feasible = campaign.outcomes.feasible(as_double(self.values, "outcomes")).numpy()
-        self.keeps_limits = (self.states == DONE).to_numpy() & feasible
-        if campaign.policy.is_safe and not self.keeps_limits.any():
+        if campaign.policy.is_safe and not ((self.states == DONE) & feasible).any():
             raise ValueError(
                 "[safety] starts from a finished row that keeps every limit, and the table has "
                 "none. Run a setting that you know to be safe, and enter its results."
@@ -48,22 +45,31 @@ class Learner:
             outcomes=goals if len(goals) > 1 else None,
         )
         self._tell(results)
+        # Suggestions become trials only when the user adds them to the table.
+        self._asked = copy(self.bandit)
 
     def ask(self) -> Setting:
         """Once every setting has been used, the bandit repeats those that it needs most."""
-        if self.bandit.exhausted:
-            self.bandit.repeats = True
-        return self.bandit.ask(context=self.context).params
+        if self._asked.exhausted:
+            self._asked.repeats = True
+        setting = self._asked.ask(context=self.context).params
+        return {n: round(own) if n in self.campaign.whole else own for n, own in setting.items()}
 
     def expected(self, settings: list[Setting], level: float = 0.95) -> pd.DataFrame:
-        """The columns are pairs of an outcome and its "mean", "std", "low" or "high"."""
+        """The columns are pairs of an outcome and its "mean", "std", "low" or "high".
+
+        They are NaN for an outcome that was never measured, whose scale the model cannot know.
+        """
         found = self.bandit.predict(settings, context=self.context)
         named = found if isinstance(found, dict) else dict.fromkeys(self.values, found)
         columns: dict[tuple[str, str], np.ndarray] = {}
         for name, own in named.items():
             parts = {"mean": own.mean, "std": own.std} | own.interval(level)._asdict()
             columns |= {(name, part): values.detach().numpy() for part, values in parts.items()}
-        return pd.DataFrame(columns)
+        known = self.values[(self.states != PENDING).to_numpy()].notna().any()
+        return pd.DataFrame(
+            {pair: own if known[pair[0]] else own * math.nan for pair, own in columns.items()}
+        )
 
     def _tell(self, results: Results) -> None:
         campaign, pending = self.campaign, (self.states == PENDING).to_numpy()

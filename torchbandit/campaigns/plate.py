@@ -1,7 +1,5 @@
 """Chooses experiments that are new, and gives them sensible digits."""
 
-from collections import Counter
-
 from torchbandit.campaigns.digits import roundings
 from torchbandit.campaigns.learner import Learner
 from torchbandit.campaigns.results import Results, Setting, key, records
@@ -9,31 +7,34 @@ from torchbandit.outcomes.goals import Constraint
 
 # Rounding may move an expected outcome by this share of its distance from its limit, or its std.
 LIMIT_SHARE = 0.1
+SPARE_PASSES = 32
 
 
 def next_plate(learner: Learner, results: Results, count: int) -> list[Setting]:
+    """The bandit bars only exact repeats, and with contexts none.
+
+    So a setting that rounds to a used one is passed over. Left pending, it does not come again.
+    """
     campaign, context, plate = learner.campaign, learner.context or {}, list[Setting]()
     used = set(map(key, records(results.settings)))
-    offers = Counter[object]()
+    may_repeat = campaign.repeats or campaign.policy.is_safe
+    is_barred = campaign.space.size is not None and not context
+    passes = 0 if may_repeat or is_barred else count + len(used) + SPARE_PASSES
+
+    def is_new(setting: Setting) -> bool:
+        return key(setting | context) not in used
+
     while len(plate) < count:
-        exact = learner.ask()
-        if (own := key(exact | context)) in used:
-            # A bandit with contexts cannot bar a setting in one of them alone. Left pending, the
-            # setting comes again only after all others.
-            offers[own] += 1
-            if context and offers[own] == 1 and not (campaign.repeats or campaign.policy.is_safe):
-                continue
-            plate.append(exact)
-            continue
-        fresh = (
-            near for near in roundings(exact, campaign.space) if key(near | context) not in used
-        )
-        plate.append(next((near for near in fresh if _keeps_limits(learner, exact, near)), exact))
-        used.add(key(plate[-1] | context))
-    # They become trials when the user adds them to the table.
-    learner.bandit.cancel(
-        [trial for trial in learner.bandit.pending if trial.id >= len(results.states)]
-    )
+        chosen = exact = learner.ask()
+        for rounded in roundings(exact, campaign.space) if is_new(exact) else ():
+            if (is_new(rounded) or may_repeat or passes) and _keeps_limits(learner, exact, rounded):
+                chosen = rounded
+                break
+        if passes and not is_new(chosen):
+            passes -= 1
+        else:
+            plate.append(chosen)
+            used.add(key(chosen | context))
     return plate
 
 
@@ -43,8 +44,8 @@ def _keeps_limits(learner: Learner, exact: Setting, rounded: Setting) -> bool:
     if not (limits and learner.has_results) or exact == rounded:
         return True
     before, after = (row for _, row in learner.expected([exact, rounded]).iterrows())
-    return all(
+    return not any(
         abs(after[name, "mean"] - before[name, "mean"])
-        <= LIMIT_SHARE * max(abs(before[name, "mean"] - limit), before[name, "std"])
+        > LIMIT_SHARE * max(abs(before[name, "mean"] - limit), before[name, "std"])
         for name, limit in limits.items()
     )

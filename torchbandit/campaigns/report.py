@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from torchbandit.campaigns.best import CONFIDENCE, SURE
+from torchbandit.campaigns.best import CONFIDENCE, BestRows, as_table
 from torchbandit.campaigns.campaign import Campaign, is_number
 from torchbandit.campaigns.results import Results, Setting, key, plain_text, records
 from torchbandit.outcomes.goals import Constraint, Goal
@@ -45,20 +45,25 @@ def reading(campaign: Campaign, results: Results, states: pd.Series, flaws: pd.S
 
 
 def best_so_far(
-    campaign: Campaign, results: Results, best: pd.DataFrame, context: Setting | None
+    campaign: Campaign, results: Results, best: BestRows, context: Setting | None
 ) -> str:
-    """`best` holds the expected outcomes, by the positions of their rows."""
-    if best.empty:
-        limits = " and keeps every limit" * bool(campaign.outcomes.constraints)
-        return f"Best so far: none, since no finished row is allowed{limits}."
+    if best.measured.empty:
+        return "Best so far: none, since there is no finished row that kept every limit."
     title = "Best so far" if len(campaign.outcomes.objectives) == 1 else "Pareto front so far"
     title += "".join(f", for {name} = {plain_text(own)}" for name, own in (context or {}).items())
-    more = _estimates(campaign, best)
+    rows, more = as_table(best, results), {}
+    if (averaged := best.replicates.to_numpy() > 1).any():
+        means = rows.loc[averaged, campaign.measured]
+        rows.loc[averaged, campaign.measured] = means.map(
+            lambda mean: float(f"{mean:.6g}")
+        ).to_numpy()
+        more["mean of"] = [f"{count} {'rows' if count > 1 else 'row'}" for count in best.replicates]
+    more |= _estimates(campaign, best.expected)
     if campaign.outcomes.constraints:
-        more["limits kept"] = [
-            f"{CONFIDENCE:.0%} sure" if own else "as measured" for own in best[SURE]
-        ]
-    rows = pd.concat([results.settings, results.values], axis=1).iloc[best.index]
+        sure = f"{CONFIDENCE:.0%} sure"
+        more["limits kept"] = [sure if own else "as measured" for own in best.flags["sure"]]
+    if not best.flags["allowed"].all():
+        more["allowed"] = ["yes" if own else "no" for own in best.flags["allowed"]]
     return _table(title, "row", rows, more)
 
 
@@ -101,7 +106,10 @@ def _contents(values: pd.Series) -> str:
 
 def _estimates(campaign: Campaign, expected: pd.DataFrame) -> dict[str, list[str]]:
     def shown(mean: float, low: float, high: float) -> str:
-        return "{} [{}, {}]".format(*(number(own, high - mean) for own in (mean, low, high)))
+        if pd.isna(mean):
+            return "never measured"
+        values = (own * (abs(own) > 1e-6 * (high - low)) for own in (mean, low, high))
+        return "{} [{}, {}]".format(*(number(own + 0.0, high - mean) for own in values))
 
     return {
         f"expected {name} [95%]": list(

@@ -48,10 +48,11 @@ def read_results(campaign: Campaign, table: pd.DataFrame | FilePath | None) -> R
     names, options = [*campaign.settings, *campaign.measured], dict(campaign.table_options)
     path = None if table is None or isinstance(table, pd.DataFrame) else Path(table).expanduser()
     decimal, notes = options.pop("decimal", None), []
-    if table is None or (path and not (path.exists() and path.stat().st_size)):
+    if not (path.exists() and path.stat().st_size if path else len(getattr(table, "columns", ()))):
         table, notes = pd.DataFrame(columns=names), ["The file is missing or empty."] * bool(path)
     with errors_in(path or "The table"):
-        sheet = read_sheet(table, [*campaign.measured, *campaign.settings], **options)
+        labels = [o for kind in campaign.settings.values() for o in getattr(kind, "options", ())]
+        sheet = read_sheet(table, [*campaign.measured, *campaign.settings], labels, **options)
         found = list(map(sheet.find, names))
         cells = sheet.cells[found].set_axis(names, axis=1)
         used = cells.apply(as_text).ne("").any(axis=1).to_numpy()
@@ -150,7 +151,7 @@ def _option(choice: Choice, cell: pd.Series, decimal: str, notes: list[str]) -> 
         for option in filter(is_number, choice.options):
             if math.isclose(option, number, rel_tol=1e-9):
                 return option
-        if choice.ordered and not labels:
+        if choice.interpolates:
             return number
     alike = [label for label in labels if loose(label) == loose(text)]
     if len(alike) == 1:

@@ -1,5 +1,6 @@
 """The next experiments for a table of results."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from torchbandit.campaigns import report
-from torchbandit.campaigns.best import SURE, best_rows
-from torchbandit.campaigns.campaign import Campaign, errors_in, read_campaign
+from torchbandit.campaigns.best import as_table, best_rows
+from torchbandit.campaigns.campaign import Campaign, read_campaign
 from torchbandit.campaigns.learner import Learner
 from torchbandit.campaigns.plate import next_plate
 from torchbandit.campaigns.results import Setting, read_results, read_settings, records
@@ -32,8 +33,9 @@ class Suggestions:
         predictions: For the same rows, each outcome's expected value and its 95% interval, in
             columns such as `yield_mean`, `yield_low` and `yield_high`. Without results it has none.
         best: The best row so far or, with several objectives, the Pareto front: its settings,
-            measured outcomes and predictions. The index holds the table's row numbers. With limits,
-            `sure` says if a row keeps them with 95% probability, and the best that do are added.
+            mean measurements and predictions. The index holds the table's row numbers. `allowed`
+            says if a row is a point of the space, and `sure` if it keeps the limits with 95%
+            probability. Where the best rows are not, the best that are come with them.
         bandit: A `Bandit` that has been told the table, to plot or to question.
     """
 
@@ -81,12 +83,7 @@ def suggest(
     learner = Learner(plan, results, coming, count, plan.seed if seed is None else seed)
     points = records(results.settings[plan.space.names])
     flaws = pd.Series(map(plan.space.why_not, points), results.settings.index, object)
-    allowed = flaws.isna().to_numpy()
-    best = best_rows(learner, results, allowed)
-    if not allowed.all():
-        for place in best_rows(learner, results).index:
-            if not allowed[place]:
-                flaws.iloc[place] += ". It would otherwise be among the best."
+    best = best_rows(learner, results, flaws.isna().to_numpy())
     plate = next_plate(learner, results, count)
     settings = pd.DataFrame(
         [point | (coming or {}) for point in plate], columns=list(plan.settings), dtype=object
@@ -100,11 +97,12 @@ def suggest(
         report.best_so_far(plan, results, best, coming) if learner.has_results else "",
         report.suggestions(plan, results, settings, expected) if count else "",
     ]
-    rows = pd.concat([results.settings, results.values], axis=1).iloc[best.index]
+    rows = as_table(best, results).infer_objects()
+    beside = pd.concat([_flat(plan, best.expected), best.flags], axis=1).set_axis(rows.index)
     return Suggestions(
         settings.infer_objects(),
         _flat(plan, expected),
-        pd.concat([rows.infer_objects(), _flat(plan, best).set_axis(rows.index)], axis=1),
+        pd.concat([rows, beside], axis=1),
         learner.bandit,
         "\n\n".join(filter(None, sections)),
     )
@@ -119,13 +117,12 @@ def _context(campaign: Campaign, given: Mapping[str, Any]) -> Setting | None:
             f"give the context of the coming experiments, as in --context {missing[0]}=VALUE"
         )
     cells = pd.DataFrame([given], columns=list(parameters), index=[1])
-    with errors_in("The context"):
+    try:
         return records(read_settings(parameters, cells, ".", []))[0] if parameters else None
+    except ValueError as error:
+        raise ValueError(re.sub("^Column (.*?), row 1", r"The context \1", str(error))) from None
 
 
 def _flat(campaign: Campaign, expected: pd.DataFrame) -> pd.DataFrame:
     pairs = [pair for pair in expected if pair[0] in campaign.measured and pair[1] != "std"]
-    columns = {"_".join(pair): expected[pair] for pair in pairs}
-    if campaign.outcomes.constraints and SURE in expected:
-        columns["sure"] = expected[SURE]
-    return pd.DataFrame(columns, expected.index)
+    return pd.DataFrame({"_".join(pair): expected[pair] for pair in pairs}, expected.index)

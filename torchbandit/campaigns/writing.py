@@ -28,9 +28,13 @@ def require_expendable(out: FilePath, campaign: Campaign, results: Results) -> N
     if results.source and results.source.exists() and path.samefile(results.source):
         raise FileExistsError(f"{out} is the table of results. Write to another file.")
     try:
-        sheet = read_sheet(path, list(campaign.settings), _dialect(campaign, results).encoding)
+        sheet = read_sheet(
+            path, list(campaign.settings), encoding=_dialect(campaign, results).encoding
+        )
         entered = sheet.cells.drop(columns=list(map(sheet.find, campaign.settings)))
-        untouched = not (sheet.notes or entered.apply(as_text).ne("").any(axis=None))
+        # Notes tell of other sheets or skipped text, or else that there is no header.
+        skipped = len(sheet.notes) > (not sheet.header)
+        untouched = not (skipped or entered.apply(as_text).ne("").any(axis=None))
     except ValueError:
         untouched = False
     if not untouched:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+import typer
 
 from torchbandit.campaigns.suggest import suggest
 
@@ -20,6 +21,6 @@ def run(
     for text in (text for text in contexts if "=" not in text):
         raise ValueError(f"--context takes NAME=VALUE, not {text!r}")
     context = {name.strip(): value for name, _, value in (text.partition("=") for text in contexts)}
-    print(suggest(campaign, table, count, context=context, out=out, seed=seed))
+    typer.echo(suggest(campaign, table, count, context=context, out=out, seed=seed))
     if out is not None:
-        print(f"\nSaved in {out}. Add these rows to the table, and fill in their results.")
+        typer.echo(f"\nSaved in {out}. Add these rows to the table, and fill in their results.")

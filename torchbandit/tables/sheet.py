@@ -77,10 +77,14 @@ class Sheet:
 def read_sheet(
     source: pd.DataFrame | FilePath,
     known: Sequence[object] = (),
+    labels: Sequence[object] = (),
     encoding: str = "utf-8",
     sheet: str | None = None,
 ) -> Sheet:
-    """`known` are names that the header should hold, which find it among titles and sheets."""
+    """`known` are names that the header should hold, which find it among titles and sheets.
+
+    A row that holds one of the `labels` is data, and never a row of units.
+    """
     if isinstance(source, pd.DataFrame):
         header = [str(name).strip() for name in source.columns]
         return Sheet(source.set_axis(_names(header), axis=1).dropna(how="all"), header)
@@ -102,7 +106,7 @@ def read_sheet(
     cells = _aligned(rows.iloc[start + named :], len(first)).set_axis(_names(header), axis=1)
     # A header comes again where rows were pasted below with theirs.
     cells = cells[(cells != header).any(axis=1)] if named else cells
-    units = named and _starts_with_units(cells, known)
+    units = named and _starts_with_units(cells, known, labels)
     notes = {
         f"The table is on the sheet {name!r}.": len(sheets) > 1,
         f"The table starts at row {rows.index[start]}; the text above it was skipped.": start > 0,
@@ -171,14 +175,16 @@ def _aligned(rows: pd.DataFrame, width: int) -> pd.DataFrame:
     return rows.iloc[:, :width]
 
 
-def _starts_with_units(cells: pd.DataFrame, known: Sequence[object]) -> bool:
+def _starts_with_units(
+    cells: pd.DataFrame, known: Sequence[object], labels: Sequence[object]
+) -> bool:
     """Whether the first row has no number and no label that recurs, but text above numbers."""
     above_numbers = False
     for name, column in cells.head(1000).items():
         top, *below = column.tolist() or [""]
         if re.search(r"(?<![\w^-])\d(?!/)", top) or top.lower() in (PENDING, FAILED, "nan"):
             return False
-        if top and top in below:
+        if top and (top in below or top in labels):
             return False
         is_reward = plain_name(name) in map(plain_name, known[:1])
         above_numbers |= bool(top) and (is_reward or any(map(_is_number, below)))
