@@ -52,7 +52,10 @@ class Settings:
         taken = {*self.space.names, *self.outcome_names}
         if clashes := [name for name in contexts.names if name in taken]:
             raise ValueError(f"{clashes} cannot name both a context and a parameter or an outcome")
-        return replace(self, policy=engine.policy, contexts=contexts), engine
+        settings = replace(self, policy=engine.policy, contexts=contexts)
+        if len(self.batch.problems) <= MOST_KEPT:
+            settings._kept[len(self.batch.problems)] = engine
+        return settings, engine
 
     def engine(self, numbers: Numbers) -> Engine:
         """For these problems, which are in order."""
