@@ -181,6 +181,13 @@ def test_a_value_of_the_wrong_type_is_an_error_at_the_first_trial(value, tmp_pat
     assert list(tb.Bandit.load(tmp_path / "run").history().state) == ["pending"]
 
 
+@pytest.mark.parametrize("objective", [lambda kind, degree: 0, lambda kind: 0])
+def test_a_conditional_parameter_needs_a_default(objective):
+    space = tb.Space(kind=tb.Choice(["a", "b"]), degree=tb.Int(1, 3, when={"kind": ["b"]}))
+    with pytest.raises(TypeError, match="degree=None"):
+        tb.minimize(objective, space)
+
+
 def test_after_a_success_a_wrong_type_costs_only_its_trial():
     values = iter([np.float32(3), None, torch.ones(1, 1), [2], Decimal(4), np.ma.masked])
     history = tb.minimize(lambda x: next(values), SQUARE, 6, **QUIET).history()

@@ -50,6 +50,11 @@ def test_a_partial_start_is_completed_within_conditions_and_constraints():
     assert list(history.degree.isna()) == [False, False, True]
 
 
+def test_a_start_may_be_rows_of_an_earlier_run():
+    first = tb.minimize(lambda rate, depth: rate, SPACE, 3)
+    assert tb.minimize(lambda rate, depth: 0, SPACE, 1, start=first.front()).params == first.params
+
+
 def test_a_start_comes_before_a_design_and_may_be_empty():
     design = tb.designs.Given([0.5, 0.75])
     for start, expected in (([0.25], [0.25, 0.5]), ([], [0.5, 0.75])):

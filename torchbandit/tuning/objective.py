@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from inspect import Parameter, signature
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 from torchbandit.live.trial import Trial
 from torchbandit.outcomes.goals import Outcomes
 from torchbandit.spaces.arms import Arms
+from torchbandit.spaces.base import Domain
 from torchbandit.spaces.mixed import Space
 
 LONGEST_MESSAGE = 1000
@@ -30,6 +32,20 @@ class ProgramError(TrialError):
 
 class ReturnError(TrialError):
     """The function returned something of the wrong type."""
+
+
+def require_defaults(function: Callable[..., Any], space: Domain) -> None:
+    """A call that fits only some trials would pass the others off as bad settings."""
+    if not (isinstance(space, Space) and space.is_conditional):
+        return
+    arguments = signature(function, follow_wrapped=False).parameters
+    takes_any = any(own.kind is Parameter.VAR_KEYWORD for own in arguments.values())
+    for name in (name for name, kind in space.parameters.items() if kind.when):
+        if arguments[name].default is Parameter.empty if name in arguments else not takes_any:
+            raise TypeError(
+                f"{name} is passed only while it is active, so the function needs an argument "
+                f"with a default, such as {name}=None"
+            )
 
 
 def bound(function: Callable[..., Any], trial: Trial) -> Callable[[], Any]:

@@ -24,7 +24,9 @@ def start_design(space: Domain, start: Any, seed: int) -> Given:
     """Its points are complete."""
     points = Given(start).points
     points = [points] if isinstance(points, Mapping) else points
-    if isinstance(space, Space) and isinstance(points, list):
+    # The rows of a history are complete, and have other columns too.
+    is_history = {"trial", "state"} <= set(getattr(start, "columns", ()))
+    if isinstance(space, Space) and isinstance(points, list) and not is_history:
         draws = Bandit(space, Random(), device=CPU, seed=seed)
         points = [_completed(own, draws) if isinstance(own, Mapping) else own for own in points]
     return Given(points)

@@ -15,6 +15,7 @@ from torchbandit.policies.base import Policy
 from torchbandit.policies.find_best import FindBest
 from torchbandit.spaces.base import Domain
 from torchbandit.tuning.checkpoint import resumed
+from torchbandit.tuning.objective import require_defaults
 from torchbandit.tuning.result import Result
 from torchbandit.tuning.standings import goals_of
 from torchbandit.tuning.start import checked, start_design, unplayed
@@ -83,7 +84,8 @@ def minimize(
         The best trial, the history, and why the run `stopped`.
 
     Raises:
-        TypeError: Before any success, `loss` returned something other than one number.
+        TypeError: Before any success, `loss` returned something other than one number, or it has
+            no default for a conditional parameter.
         RuntimeError: Every trial failed, or the checkpoint is in use.
         ValueError: An argument is invalid, or the checkpoint is that of another run.
     """
@@ -136,6 +138,7 @@ def _search(
     options: Options,
 ) -> Result:
     _require_valid(function, rounds, options)
+    require_defaults(function, space)
     policy, model, design = options.get("policy"), options.get("model"), options.get("design")
     policy, start = FindBest() if policy is None else policy, []
     is_safe = getattr(policy, "is_safe", False)
