@@ -95,7 +95,7 @@ def test_two_replicates_are_enough_to_show_noise():
 def test_the_lengthscale_prior_is_the_documented_normal():
     kernel = tb.Bandit(tb.Box([0] * 3, [1] * 3)).model.covar_module.base_kernel
     x = np.array([0.3, -2.0, -1.0])
-    expected = multivariate_normal([np.log(0.35 * 0.5**0.5)] * 3, 0.8**2 * np.eye(3))
+    expected = multivariate_normal([np.log(0.45 * 0.5**0.5)] * 3, 0.65**2 * np.eye(3))
     assert kernel.raw_lengthscale_prior.log_prob(torch.tensor(x)).sum() == pytest.approx(
         expected.logpdf(x)
     )

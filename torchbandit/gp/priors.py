@@ -39,7 +39,7 @@ CONSTANT = (0.0, 2.0)
 LINKED = (0.0, 1.0), (0.0, 4.0)
 LEAST_NOISE = 1e-10
 # In six dimensions, and the spread of its logarithm.
-LENGTHSCALE, LENGTHSCALE_SPREAD = 0.35, 0.8
+LENGTHSCALE, LENGTHSCALE_SPREAD = 0.45, 0.65
 # A learned rate never falls below this, which bounds how many observations are kept.
 LEAST_FORGETTING = 1e-3
 # Changing one category leaves a correlation of 0.8, so main effects outweigh interactions. The
