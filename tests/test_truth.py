@@ -10,6 +10,7 @@ from scipy import stats
 
 import torchbandit as tb
 from benchmarks import coverage
+from torchbandit.gp.trend import with_uncertain_trend
 
 LINE, CUBE = tb.Box([0], [1]), tb.Box([0] * 3, [1] * 3)
 
@@ -26,6 +27,28 @@ def test_intervals_cover_after_few_rounds(kind, monkeypatch):
     monkeypatch.setattr(coverage, "CHECKED_ROUNDS", (10, 25))
     means = coverage.summary(coverage.measure("tuning", only=[kind]))
     assert (means[["coverage at best", "coverage at random"]] >= 0.8).all(axis=None), means
+
+
+def test_noisy_readings_around_a_summit_do_not_vouch_for_distant_actions(monkeypatch):
+    (case,) = (own for own in coverage.cases("tuning") if own[0::2] == ("heavy-tailed", 2.5))
+    monkeypatch.setattr(coverage, "cases", lambda half: [case])
+    monkeypatch.setattr(coverage, "CHECKED_ROUNDS", (70,))
+    assert coverage.measure("tuning")["coverage at random"].mean() >= 0.8
+
+
+def test_an_uncertain_trend_is_a_gp_with_that_trend_in_its_kernel():
+    random, bandit = np.random.default_rng(0), tb.Bandit(CUBE, device="cpu")
+    bandit.observe(random.random((12, 3)), random.normal(size=12))
+    posterior, x = bandit.posterior(), torch.tensor(random.random((1, 5, 3)))
+    both, noise = torch.cat([posterior.rows.x, x], 1), posterior.noise.item()
+    slopes = 2 * (both[0] - 0.5)
+    bowl = slopes.square().sum(1, keepdim=True)
+    trend = 0.8**2 * min(noise, 1) * (slopes @ slopes.T + bowl @ bowl.T)
+    prior = posterior.hyper.kernel(both, both)[0] + 2**2 + trend
+    weights = torch.linalg.solve(prior[:12, :12] + noise * torch.eye(12).double(), prior[:12, 12:])
+    mean, std = with_uncertain_trend(posterior, x, torch.tensor([[True]]))
+    torch.testing.assert_close(mean[0], posterior.solution.targets.values[0] @ weights)
+    torch.testing.assert_close(std[0] ** 2, (prior[12:, 12:] - prior[12:, :12] @ weights).diag())
 
 
 @pytest.mark.parametrize("minimize", [False, True])

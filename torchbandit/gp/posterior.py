@@ -18,7 +18,7 @@ from torchbandit.gp.rewards import RewardMap
 from torchbandit.gp.scores import Bound, MomentScore
 from torchbandit.gp.solution import PriorMean, Solution, solve
 from torchbandit.gp.transforms import Targets
-from torchbandit.gp.wild import WILD_NOISE, most_nearby, wild_chance
+from torchbandit.gp.wild import WILD_NOISE, beside_cliffs
 from torchbandit.growing import Growing
 from torchbandit.ops.chunks import CUDA_BYTES
 from torchbandit.ops.moments import LEAST_VARIANCE, Expansion, moments
@@ -167,43 +167,39 @@ class ExactPosterior:
         if self.is_fused and not needs_gradient(x, self.solution.coefficients):
             return Prediction(*self.moments(x))
         points = max(CUDA_BYTES // (32 * len(x) * self.rows.n), 64)
-        pieces = [self._by_autograd(part) for part in x.split(points, 1)]
+        pieces = [self.conditioned(self.inputs(part))[0] for part in x.split(points, 1)]
         return Prediction(*(torch.cat(parts, 1) for parts in zip(*pieces, strict=True)))
 
     def moments(self, x: Points) -> Sequence[Tensor]:
         """The mean and std, outside autograd. Float32 points may get float32 accuracy."""
         return self.expanded(x, self.expansion, 0.0, False) if self.is_fused else self(x.double())
 
-    def with_uncertain_mean(self, x: Points) -> Prediction:
-        """With a constant mean integrated out, as in ordinary kriging."""
-        inputs = self.inputs(x)
-        mean, whitened = self._conditioned(inputs)
+    def conditioned(self, inputs: Points) -> tuple[Prediction, Float[Tensor, "B m n"]]:
+        """In plain torch, with each input's whitened covariances with the rows."""
+        cross = self.cross_covariance(inputs)
+        mean = row_times(self.solution.coefficients, cross.mT) + self.solution.mean(inputs)
+        whitened = torch.bmm(cross, self.factor.whitener.mT)
         std = _deviation(self.hyper.kernel.diagonal(inputs), whitened.square().sum(-1))
-        if (constant := self.prior.constant) is None:
-            return Prediction(mean, std)
-        ones = self.factor.whitener.sum(2)
-        precision = (constant.precision + ones.square().sum(1, keepdim=True)).clamp_min(1e-2)
-        return Prediction(
-            mean, (std.square() + (1 - row_times(ones, whitened.mT)).square() / precision).sqrt()
-        )
+        return Prediction(mean, std), whitened
 
     def near_wild(self, x: Points) -> tuple[Values, Values] | None:
-        if (wild := self.solution.targets.wild) is None:
-            return None
-        rows, input_map = self.rows[: wild.shape[1]], self.hyper.input_map
-        chance, nearest = wild_chance(
-            input_map(self.inputs(x)), input_map(rows.inputs), wild, rows.present
-        )
-        return chance, rows.reward.gather(1, nearest) * self.sign
+        return None if self.solution.targets.wild is None else self.rewards_near(x)[1]
 
-    def rewards_near(self, x: Points) -> RewardMap:
-        """For these points, which can only be below the cliffs that have been seen near them."""
-        rewards, rows, input_map = self.rewards, self.rows, self.hyper.input_map
+    def rewards_near(self, x: Points) -> tuple[RewardMap, tuple[Values, Values] | None]:
+        """A map that undoes only the cliffs seen near each point, and what `near_wild` gives."""
+        rewards, targets, input_map = self.rewards, self.solution.targets, self.hyper.input_map
         if rewards.scaling is None or (compression := rewards.scaling.compression) is None:
-            return rewards
-        stretch = compression.stretch_at(rows.reward)
-        most = most_nearby(input_map(self.inputs(x)), input_map(rows.inputs), stretch, rows.present)
-        return rewards._replace(most_stretch=most)
+            return rewards, None
+        rows = self.rows[: targets.values.shape[1]]
+        most, chance, nearest = beside_cliffs(
+            input_map(self.inputs(x)),
+            input_map(rows.inputs),
+            rows.present,
+            compression.stretch_at(rows.reward),
+            rows.present & False if targets.wild is None else targets.wild,
+        )
+        wild = chance, rows.reward.gather(1, nearest) * self.sign
+        return rewards._replace(most_stretch=most), None if targets.wild is None else wild
 
     def at_rows(self, rows: Data) -> Prediction:
         """At actions with contexts and times of their own."""
@@ -230,7 +226,7 @@ class ExactPosterior:
     def joint_in_parts(self, x: Points) -> tuple[Values, Callable[[slice, slice], Tensor]]:
         """The mean, and a function that works out some rows and columns of the covariance."""
         inputs = self.inputs(x)
-        mean, whitened = self._conditioned(inputs)
+        (mean, _), whitened = self.conditioned(inputs)
 
         def part(rows: slice, columns: slice) -> Tensor:
             prior = self.hyper.kernel(inputs[:, rows], inputs[:, columns])
@@ -462,17 +458,6 @@ class ExactPosterior:
     @property
     def is_fused(self) -> bool:
         return self.prior.profile is not None
-
-    def _conditioned(self, inputs: Points) -> tuple[Values, Float[Tensor, "B m n"]]:
-        cross = self.cross_covariance(inputs)
-        mean = row_times(self.solution.coefficients, cross.mT) + self.solution.mean(inputs)
-        return mean, torch.bmm(cross, self.factor.whitener.mT)
-
-    def _by_autograd(self, x: Points) -> Prediction:
-        inputs = self.inputs(x)
-        mean, whitened = self._conditioned(inputs)
-        explained = whitened.square().sum(-1)
-        return Prediction(mean, _deviation(self.hyper.kernel.diagonal(inputs), explained))
 
 
 def _deviation(prior_variance: Values, explained: Values) -> Values:

@@ -17,6 +17,7 @@ from torchbandit.gp.newton import NewtonPlan, damped_step, derivatives
 from torchbandit.gp.optimise import loss_of
 from torchbandit.gp.posterior import ExactPosterior
 from torchbandit.gp.rewards import RewardMap
+from torchbandit.gp.trend import with_uncertain_trend
 from torchbandit.ops.chunks import CUDA_BYTES
 from torchbandit.ops.profiles import exact_distance
 from torchbandit.predictions import Estimate, Prediction
@@ -91,7 +92,7 @@ class Predictor:
     def _mixture(self, x: Points, context: Context, now: int) -> tuple[Values, Values, Mixture]:
         """The mean and std of the expected reward, and its distribution."""
         posterior = self.posterior.at(context, now)
-        latent, wild, near = posterior(x), posterior.near_wild(x), posterior.rewards_near(x)
+        latent, (near, wild) = posterior(x), posterior.rewards_near(x)
         mean, std = near.moments(latent)
         means, stds = latent.mean.unsqueeze(1), latent.std.unsqueeze(1)
         if self._uncertain is not None:
@@ -112,20 +113,23 @@ class Predictor:
 
     def _drawn(self, x: Points, context: Context, now: int, stretch: Values | None) -> list[Draws]:
         """Under each draw: the mean and std of the function, and then of the expected reward."""
-        parts = []
+        assert self._uncertain is not None
+        parts, uncertain = [], self._uncertain.expand(len(x), 1)
         for group in self._kept or self._groups(self._vectors):
             count = len(group.rows.table) // len(x)
             group = group.at(None if context is None else repeat_problems(context, count), now)
             points = max(CUDA_BYTES // (32 * len(x) * count * group.rows.n), 16)
             pieces = [
-                group.with_uncertain_mean(repeat_problems(own, count)) for own in x.split(points, 1)
+                with_uncertain_trend(
+                    group, repeat_problems(own, count), repeat_problems(uncertain, count)
+                )
+                for own in x.split(points, 1)
             ]
             mean, std = (torch.cat(own, 1) for own in zip(*pieces, strict=True))
             latent = Prediction(
                 mean, (std.square() + repeat_problems(self._roughness, count)).sqrt()
             )
-            each = None if stretch is None else repeat_problems(stretch, count)
-            rewards = group.rewards._replace(most_stretch=each).moments(latent)
+            rewards = group.rewards._replace(most_stretch=stretch).moments(latent)
             parts.append([own.view(len(x), count, -1) for own in (*latent, *rewards)])
         return [torch.cat(own, 1) for own in zip(*parts, strict=True)]
 

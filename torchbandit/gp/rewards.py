@@ -44,8 +44,7 @@ class RewardMap(NamedTuple):
             return Prediction(self(mean), std if self.scaling is None else std * self.scaling.scale)
         nodes, weights = hermite(NODES, mean.device)
         values = mean.unsqueeze(-1) + std.unsqueeze(-1) * nodes
-        each = None if self.most_stretch is None else self.most_stretch.repeat_interleave(NODES, 1)
-        rewards = self._replace(most_stretch=each)(values.flatten(1)).view(values.shape)
+        rewards = self(values.flatten(1)).view(values.shape)
         # Measuring from the middle node keeps a small spread exact beside a large offset.
         middle = rewards[..., NODES // 2]
         offsets = rewards - middle.unsqueeze(-1)

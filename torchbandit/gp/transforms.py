@@ -74,6 +74,7 @@ class Compression(NamedTuple):
 
         A cliff lies in the middle third of its gap. It belongs to its place, so noise does not
         carry a reward over it, and `most_stretch` can say which cliffs are within reach.
+        `value` may have each of its problems, and each of its points, several times in a row.
         """
         # These are the three nodes of Gauss and Hermite.
         distance, step = self._distance(value), (3 * noise).sqrt()
@@ -84,9 +85,11 @@ class Compression(NamedTuple):
         across = (3 * (distance - start) / kept(end - start, end > start, 1) - 1).clamp(0, 1)
         before, after = (self.factors.gather(1, place).reciprocal() for place in (gap, gap + 1))
         stretch = before.lerp(after, across)
-        return self.best - mean * (
-            stretch if most_stretch is None else stretch.minimum(most_stretch)
-        )
+        if most_stretch is not None and most_stretch.numel():
+            problems, points = most_stretch.shape
+            each = stretch.reshape(problems, len(stretch) // problems, points, -1)
+            stretch = each.minimum(most_stretch[:, None, :, None]).reshape(mean.shape)
+        return self.best - mean * stretch
 
     def _gap(self, distance: Values) -> Tensor:
         return torch.searchsorted(self.distances.contiguous(), distance.contiguous(), right=True)

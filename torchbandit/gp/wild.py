@@ -90,41 +90,26 @@ class Neighbours(NamedTuple):
         return lone.any(1) & (rows.count == 1)
 
 
-def wild_chance(
+def beside_cliffs(
     x: Points,
     inputs: Float[Tensor, "B n d"],
+    present: Bool[Tensor, "B n"],
+    stretch: Float[Tensor, "B n"],
     wild: Bool[Tensor, "B n"],
-    present: Bool[Tensor, "B n"],
-) -> tuple[Values, Int[Tensor, "B m"]]:
-    """That each point lies on a wild reading's side of the cliff, and the row of the nearest one.
+) -> tuple[Values, Values, Int[Tensor, "B m"]]:
+    """Where points stand, if a cliff lies anywhere in the middle third between two readings.
 
-    The cliff is taken to lie anywhere in the middle third of the way to the nearest other reading.
+    Returns the most `stretch` among the rows whose side each may be on, which are at most twice as
+    far as the nearest; the chance that it is on a wild reading's side; and that reading's row.
     """
 
-    def run(x: Tensor, inputs: Tensor, wild: Tensor, others: Tensor) -> list[Tensor]:
-        distances = expanded_square(x, inputs).clamp_min(1e-30).sqrt()
-        to_wild, row = kept(distances, wild.unsqueeze(1), 1e30).min(2)
-        to_other = kept(distances, others.unsqueeze(1), 1e10).amin(2)
-        return [RECURRENCE * (3 * to_other / (to_other + to_wild) - 1).clamp(0, 1), row]
+    def run(x: Tensor, inputs: Tensor, *of_rows: Tensor) -> list[Tensor]:
+        present, stretch, wild = (own.unsqueeze(1) for own in of_rows)
+        distances = kept(expanded_square(x, inputs).clamp_min(1e-30).sqrt(), present, 1e10)
+        most = kept(stretch, present & (distances <= 2 * distances.amin(2, True)), 0).amax(2)
+        to_wild, row = kept(distances, wild, 1e30).min(2)
+        to_other = kept(distances, ~wild, 1e10).amin(2)
+        return [most, RECURRENCE * (3 * to_other / (to_other + to_wild) - 1).clamp(0, 1), row]
 
-    chance, row = in_chunks(run, (x,), (inputs, wild, present & ~wild), inputs.shape[1])
-    return chance, row
-
-
-def most_nearby(
-    x: Points,
-    inputs: Float[Tensor, "B n d"],
-    values: Float[Tensor, "B n"],
-    present: Bool[Tensor, "B n"],
-) -> Values:
-    """The largest value among the rows that are at most twice as far as the nearest one.
-
-    With a cliff in the middle third between two readings, those are the ones whose side a point
-    may be on.
-    """
-
-    def run(x: Tensor, inputs: Tensor, values: Tensor, present: Tensor) -> list[Tensor]:
-        squared = kept(expanded_square(x, inputs).clamp_min(0), present.unsqueeze(1), torch.inf)
-        return [kept(values.unsqueeze(1), squared <= 4 * squared.amin(2, True), 0).amax(2)]
-
-    return in_chunks(run, (x.detach(),), (inputs.detach(), values, present), inputs.shape[1])[0]
+    most, chance, row = in_chunks(run, (x,), (inputs, present, stretch, wild), inputs.shape[1])
+    return most, chance, row

@@ -1,0 +1,65 @@
+"""Doubt about the prior mean, integrated out as in universal kriging.
+
+Where a policy keeps to the best region, noise can hide a trend. The fit then finds a function that
+hardly varies, and would be sure that distant actions are as good as those played.
+"""
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from torchbandit.gp.posterior import ExactPosterior
+from torchbandit.gp.process import Prior
+from torchbandit.predictions import Prediction
+from torchbandit.score import Points, Values
+from torchbandit.spaces.arms import Arms
+from torchbandit.tensors import row_times
+
+# How much a slope and a bowl each vary over the space, in standard deviations of a row's noise.
+HIDDEN_TREND = 0.8
+# A trend's cost grows as the square of the features, and so many are seldom amounts of anything.
+MOST_FEATURES = 64
+# The standard deviation that stands for no prior on the constant.
+WIDEST_CONSTANT = 10.0
+
+
+def with_uncertain_trend(
+    posterior: ExactPosterior, x: Points, uncertain: Bool[Tensor, "#B 1"]
+) -> Prediction:
+    """The function at `x`. Problems that are not `uncertain` keep their fitted mean."""
+    fitted, whitened = posterior.conditioned(posterior.inputs(x))
+    if (constant := posterior.prior.constant) is None:
+        return fitted
+    rows, factor = posterior.rows, posterior.factor
+    level = min(constant.precision**-0.5, WIDEST_CONSTANT)
+    noise = (factor.noise.clamp_max(1) * rows.present).sum(1, True)
+    size = HIDDEN_TREND * (noise / rows.present.sum(1, True).clamp_min(1)).sqrt()
+
+    def basis(x: Points) -> Float[Tensor, "B m p"]:
+        """Scaled so that the coefficients have standard normal priors."""
+        shapes = _shapes(posterior.prior, x) * size.unsqueeze(2)
+        return torch.nn.functional.pad(shapes, (1, 0), value=level) * uncertain.unsqueeze(2)
+
+    seen = factor.whitener @ basis(rows.x)
+    identity = torch.eye(seen.shape[2], dtype=seen.dtype, device=seen.device)
+    lower = torch.linalg.cholesky_ex(identity + seen.mT @ seen).L
+    # The constant is at its mode already.
+    pull = row_times(posterior.solution.whitened, seen) * (1 - identity[0])
+    both = torch.cat([pull.unsqueeze(1), basis(x) - whitened @ seen], 1)
+    both = torch.linalg.solve_triangular(lower, both.mT, upper=False)
+    left = both[..., 1:]
+    shift: Values = row_times(both[..., 0], left)
+    return Prediction(fitted.mean + shift, (fitted.std.square() + left.square().sum(1)).sqrt())
+
+
+def _shapes(prior: Prior, x: Points) -> Float[Tensor, "B m k"]:
+    """A slope along each ordered feature, and a bowl. A kernel of the user's own gets none."""
+    space, encoding = prior.space, prior.space.encoding
+    ordered = [feature for feature, is_one_hot in enumerate(encoding.categorical) if not is_one_hot]
+    if not (prior.scales and prior.model.kernel is None and 0 < len(ordered) <= MOST_FEATURES) or (
+        isinstance(space, Arms) and not space.has_features
+    ):
+        return x[..., :0]
+    # Over the unit cube, the squares of these add up to 1 on average.
+    slopes = (x[..., ordered] - 0.5) * (12 / len(ordered)) ** 0.5
+    return torch.cat([slopes, slopes.square().sum(2, keepdim=True)], 2)
