@@ -95,6 +95,18 @@ def test_breaking_the_limit_never_wins_where_the_optimum_is_unknown():
         assert summary.loc["cheat", f"{measure}_win_rate"] == 0
 
 
+@pytest.mark.parametrize(("power", "optimum"), [(1, None), (60, 19.0**60)])
+def test_that_holds_where_only_a_far_corner_is_feasible(power, optimum):
+    def f(x):
+        return {"cost": x.sum(-1) ** power, "strength": x.sum(-1)}
+
+    goals = {"cost": tb.Minimize(), "strength": tb.AtLeast(19)}
+    env = tb.Env(f, tb.Box([0] * 20, [1] * 20), optimum=optimum, outcomes=goals)
+    design = tb.designs.Given([[0.0] * 20, [0.95 + 1e-9] * 20])
+    cheat, honest = randomly(env, None, 2, design=design, recommend=False).measure("instant")
+    assert cheat > honest > 0
+
+
 def test_hypervolume_is_botorchs_and_regret_is_what_it_lacks():
     run = randomly(tb.Env(plant, SQUARE, 0.01, optimum=2, outcomes=TRADED))
     assert_close(run.hypervolume, expected := volumes(run.actions))

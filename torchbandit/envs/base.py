@@ -199,10 +199,12 @@ class Problems:
         """What outcomes are measured against. No policy has a say in it, so runs are comparable."""
         assert self.env.outcomes is not None
         space, device = self.env.space, self.stream.device
-        tries_all = self.env.optimum is None or (space.size or 0) <= SURVEYED
+        given = None if self.env.optimum is None else float(self.env.optimum)
+        tries_all = given is None or (space.size or 0) <= SURVEYED
         points = self._every_action if tries_all else None
         values = self.survey(points or spread_over(space, SURVEYED, device)).cpu()
-        return Landmarks(*(own.to(device) for own in find_landmarks(self.env.outcomes, values)))
+        found = find_landmarks(self.env.outcomes, values, 0 if points else space.dimension, given)
+        return Landmarks(*(own.to(device) for own in found))
 
     @cached_property
     def reference(self) -> Float[Tensor, "B p"]:

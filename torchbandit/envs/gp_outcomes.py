@@ -160,7 +160,9 @@ class _Draws(Problems):
         points = _on(device, self.env._surveyed)
         values = self._values(points).cpu()
         counts = self._reachable(scoring(outcomes, values))
-        found = Landmarks(*(own.to(device) for own in find_landmarks(outcomes, values, counts)))
+        sampled = self.env.space.dimension if points.arm is None else 0
+        found = find_landmarks(outcomes, values, sampled, reachable=counts)
+        found = Landmarks(*(own.to(device) for own in found))
         if points.arm is not None or len(outcomes.objectives) > 1:
             return found
         gains = kept(outcomes.gains(values)[..., 0], counts, -torch.inf).to(device)

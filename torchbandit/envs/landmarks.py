@@ -14,6 +14,9 @@ from torchbandit.tensors import kept
 
 # The penalty and an inferred reference lie beyond the worst value by this share of the range.
 MARGIN = 0.1
+# A sample misses the corners. There a plane in d dimensions is up to √(3d) standard deviations from
+# its mean, and a bowl √(5d). The penalty lies at least this many times √d from it.
+DEVIATIONS = 3.0
 
 
 class Landmarks(NamedTuple):
@@ -27,19 +30,20 @@ class Landmarks(NamedTuple):
 
 
 def find_landmarks(
-    outcomes: Outcomes, values: Float[Tensor, "#B m k"], reachable: Tensor | bool = True
+    outcomes: Outcomes,
+    values: Float[Tensor, "#B m k"],
+    sampled: int,
+    optimum: float | None = None,
+    reachable: Tensor | bool = True,
 ) -> Landmarks:
-    """On the CPU. Only `reachable` actions count towards the optimum."""
-    gains = outcomes.gains(values)
+    """On the CPU. Only `reachable` actions count towards the optimum that is found.
+
+    The values are of a sample in so many dimensions or, if `sampled` is 0, of every action.
+    """
+    gains, signs = outcomes.gains(values), objective_signs(outcomes)
     gains = kept(gains, is_reward(gains), torch.nan)
     counts = scoring(outcomes, values) & reachable
-    lowest, highest = (
-        gains.nan_to_num(torch.inf).amin(1),
-        gains.nan_to_num(-torch.inf).amax(1),
-    )
-    beyond = lowest - kept(MARGIN * (highest - lowest), highest > lowest, 1.0)
-    beyond = kept(beyond, gains.isfinite().any(1), torch.nan)
-    signs = objective_signs(outcomes)
+    beyond = _beyond(gains, sampled, None if optimum is None or len(signs) > 1 else optimum * signs)
     if len(signs) == 1:
         best = kept(gains[..., 0], counts, -torch.inf).amax(1)
         return Landmarks(kept(best, counts.any(1), torch.nan) * signs, beyond[:, 0] * signs, beyond)
@@ -63,6 +67,18 @@ def stated_reference(outcomes: Outcomes) -> Float[Tensor, " p"]:
     """NaN where an objective has none."""
     goals = [goal for goal in outcomes.goals.values() if isinstance(goal, Objective)]
     return _row([torch.nan if goal.reference is None else goal.reference for goal in goals])
+
+
+def _beyond(
+    gains: Float[Tensor, "B m p"], sampled: int, best: Float[Tensor, " p"] | None
+) -> Float[Tensor, "B p"]:
+    """Worse than any action, also than one that the sample lacks. NaN if every action failed."""
+    lowest, highest = gains.nan_to_num(torch.inf).amin(1), gains.nan_to_num(-torch.inf).amax(1)
+    lowest = lowest if best is None else lowest.minimum(best)
+    beyond = lowest - kept(MARGIN * (highest - lowest), highest > lowest, 1.0)
+    mean = gains.nanmean(1)
+    deviation = (gains - mean.unsqueeze(1)).square().nanmean(1).sqrt()
+    return beyond.minimum(mean - DEVIATIONS * sampled**0.5 * deviation)
 
 
 def _row(numbers: list[float] | list[int]) -> Tensor:
