@@ -118,7 +118,7 @@ def read_measurements(
 def read_outcome(column: pd.Series, done: pd.Series, decimal: str) -> pd.Series:
     """The numbers of the cells that are `done`, and NaN elsewhere."""
     advice = " A trial without a result is blank, PENDING or failed."
-    require_complete(numbers := read_numbers(column[done.array], decimal, advice))
+    require_complete(numbers := read_numbers(column[done.to_numpy()], decimal, advice))
     values = np.full(len(column), np.nan)
     values[done] = numbers
     return pd.Series(values, column.index)
