@@ -1,5 +1,6 @@
 """The record of every trial, in the user's own units."""
 
+import math
 import zlib
 from bisect import bisect_left
 from enum import IntEnum
@@ -42,16 +43,16 @@ def record_type(dimension: int, contexts: int, outcomes: int) -> np.dtype:
 
 def opened(kind: np.dtype, count: int) -> Records:
     """Pending records, whose trial, problem and action are still to be filled in."""
-    return _blank(kind).repeat(count)
+    return np.frombuffer(bytearray(_blank(kind)) * count, kind)
 
 
 @cache
-def _blank(kind: np.dtype) -> Records:
+def _blank(kind: np.dtype) -> bytes:
     record = np.zeros(1, kind)
     record["arm"] = -1
     for name in READINGS:
         record[name] = np.nan
-    return record
+    return record.tobytes()
 
 
 def copied(records: Records) -> Records:
@@ -60,7 +61,7 @@ def copied(records: Records) -> Records:
 
 
 def any_given(readings: np.ndarray) -> bool:
-    return bool(np.count_nonzero(readings == readings))
+    return not (math.isnan(readings.item()) if readings.size == 1 else np.isnan(readings).all())
 
 
 def stamp_of(records: Records) -> int:
@@ -80,7 +81,7 @@ class Ledger(NamedTuple):
     """Records in the order of their trials' ids, of which `size` have been given out.
 
     A ledger never changes. The next one shares its buffer, but writes only where this one does not
-    read: past `used`, and in the places of the trials that are `pending`.
+    read: past `used`, and in the places of the trials that are `pending`, where only the ids count.
     """
 
     buffer: Records
@@ -113,8 +114,9 @@ class Ledger(NamedTuple):
         records["trial"], records["problem"] = self.size, problems
         records["stamp"] = stamp_of(records)
         pending = self.pending | {self.size: Pending(self.used, problems, records)}
-        used = self.used + len(records)
-        return Ledger(self._appended(records), used, self.size + 1, pending, self.messages)
+        buffer = self._with_room(used := self.used + len(records))
+        buffer["trial"][self.used : used] = self.size
+        return Ledger(buffer, used, self.size + 1, pending, self.messages)
 
     def extended(self, records: Records) -> "Ledger":
         """With more trials in any state, whose ids are new and in order."""
@@ -126,8 +128,9 @@ class Ledger(NamedTuple):
             own = records[start:stop].copy()
             own["stamp"] = own["stamp"][0] or stamp_of(own)
             pending[number] = Pending(self.used + start, own["problem"].copy(), own)
-        used = self.used + len(records)
-        return Ledger(self._appended(records), used, int(ids[-1]) + 1, pending, self.messages)
+        buffer = self._with_room(used := self.used + len(records))
+        buffer[self.used : used] = records
+        return Ledger(buffer, used, int(ids[-1]) + 1, pending, self.messages)
 
     def settled(self, number: int, records: Records) -> "Ledger":
         """With new records for a pending trial, in which some problems may still wait."""
@@ -185,12 +188,11 @@ class Ledger(NamedTuple):
         ids = self.buffer["trial"][: self.used]
         return slice(bisect_left(ids, number), bisect_left(ids, number + 1))
 
-    def _appended(self, records: Records) -> Records:
-        buffer, used = self.buffer, self.used + len(records)
-        if used > len(buffer):
-            buffer = np.empty(used + used // 2, buffer.dtype)
-            buffer[: self.used] = self.buffer[: self.used]
-        buffer[self.used : used] = records
+    def _with_room(self, size: int) -> Records:
+        if size <= len(self.buffer):
+            return self.buffer
+        buffer = np.empty(size + size // 2, self.buffer.dtype)
+        buffer[: self.used] = self.buffer[: self.used]
         return buffer
 
 

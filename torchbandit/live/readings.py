@@ -16,7 +16,7 @@ from torchbandit.live.settings import Settings
 from torchbandit.live.shapes import Shapes, cells_by_name
 from torchbandit.spaces.arms import Arms
 from torchbandit.spaces.base import Domain
-from torchbandit.tensors import CPU, as_double
+from torchbandit.tensors import CPU, as_double, as_scalar
 
 
 def write_readings(
@@ -57,7 +57,8 @@ def finish(settings: Settings, records: Records) -> None:
                 raise
             raise ValueError(f"{settings.outcome_names[place]}: {error}") from None
     if settings.outcomes is None:
-        records["status"] = FAILED - is_reward(rewards[:, 0])
+        # A lone reward becomes a float, on which this is far quicker.
+        records["status"] = FAILED - is_reward(as_scalar(rewards.squeeze()))
     else:
         failed = settings.outcomes.failed(torch.from_numpy(rewards.copy())).numpy()
         records["status"] = DONE + failed
