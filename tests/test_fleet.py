@@ -160,6 +160,16 @@ def test_storage_follows_the_trials_that_exist(tmp_path):
     assert growth(2000) < 1.2 * growth(200)
 
 
+def test_rewards_that_come_one_by_one_take_no_more_room_than_their_number(tmp_path):
+    fleet = tb.Bandit(LINE, model=tb.GP(RBFKernel(), noise=0.1, learn=False), problems=100)
+    trial, rewards = fleet.ask(), torch.linspace(-1, 1, 100, dtype=torch.float64)
+    for problem in range(100):
+        fleet.tell(trial, rewards, where=np.arange(100) == problem)
+    fleet.save(tmp_path / "fleet")
+    assert (tmp_path / "fleet").stat().st_size < 100 * 1000
+    torch.testing.assert_close(fleet.predict(trial.x[:, None]).mean[:, 0], rewards / 1.1)
+
+
 def test_a_history_gives_each_problem_its_own_rows_back():
     fleet = served(5, 4, policy=tb.Random())
     waiting = fleet.ask(problems=[4, 1])

@@ -27,6 +27,10 @@ from torchbandit.live.progress import Progress, lasting, rows_of
 from torchbandit.live.trial import Trial, shown
 from torchbandit.tensors import as_scalar
 
+# A tell for some of a trial's problems adds an empty row to each of the others. For less than this
+# share of them, it is cheaper to take them apart.
+LEAST_SHARE = 1 / 32
+
 
 def ask(
     fleet: Fleet, numbers: Numbers, count: int, context: Any, available: Any
@@ -89,7 +93,12 @@ def for_trials(
             raise ValueError(f"trial {number} is given {times} times")
     size, names = len(numbers), ("message", "rewards", "noise", "count", "x")
     columns = [
-        readings.each_trial(own, size, name, shared=name not in ("rewards", "x"))
+        readings.each_trial(
+            own if name == "x" else readings.as_columns(fleet.settings, own),
+            size,
+            name,
+            shared=name not in ("rewards", "x"),
+        )
         for name, own in zip(names, (message, *given), strict=False)
     ]
     masks = readings.each_trial(where, size, "where") if np.ndim(where) > 1 else [where] * size
@@ -205,6 +214,8 @@ def _settled(fleet: Fleet, number: int, where: Any, told: Records, moved: bool) 
             return fleet
     if told["status"][0] != CANCELLED:
         readings.finish(fleet.settings, told)
+    if chosen is not None and len(numbers) < LEAST_SHARE * len(chosen):
+        fleet = fleet.apart(numbers)
     groups = fleet.groups(numbers)
     progress = [
         fleet.progress(group.cohort).told(number, group.spread(told[:, None]), group.where, moved)
