@@ -5,7 +5,7 @@ import torch
 from scipy.stats import norm
 
 import torchbandit as tb
-from torchbandit.policies.baselines import log_unit_improvement
+from torchbandit.improvement import LogChanceAbove, LogImprovement, log_unit_improvement
 
 KNOWN = tb.GP(noise=0.01, learn=False)
 RULES = {
@@ -102,3 +102,12 @@ def test_top_two_with_a_tolerance_moves_on_from_a_tie():
 def test_bad_settings_are_refused(make):
     with pytest.raises(ValueError, match=r"beta|tolerance|margin"):
         make()
+
+
+@pytest.mark.parametrize("kind", [LogImprovement, LogChanceAbove])
+def test_a_rules_own_slopes_are_autograds(kind):
+    mean = torch.tensor([-1e5, -3e3, -90, -2, 0, 0.7, 9, 200], dtype=torch.float64)
+    mean, std = mean.requires_grad_(), torch.full_like(mean, 1.5, requires_grad=True)
+    rule = kind(torch.tensor(0.2, dtype=torch.float64))
+    expected = torch.autograd.grad(rule(mean, std).sum(), (mean, std))
+    torch.testing.assert_close(rule.slopes(mean, std), expected, rtol=1e-5, atol=1e-14)

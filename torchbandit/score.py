@@ -1,5 +1,6 @@
 """What the search maximises."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import torch
@@ -11,6 +12,17 @@ from torchbandit.ops.projected import Projection, ascend_projected
 
 Points = Float[Tensor, "B m d"]
 Values = Float[Tensor, "B m"]
+
+
+class Rule(ABC):
+    """A function of the posterior's mean and std whose derivatives need no autograd."""
+
+    @abstractmethod
+    def __call__(self, mean: Values, std: Values) -> Values: ...
+
+    @abstractmethod
+    def slopes(self, mean: Values, std: Values) -> tuple[Values, Values]:
+        """By the mean, and by the std."""
 
 
 class Score:

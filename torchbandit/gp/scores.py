@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from torchbandit.ops.climb import Region
 from torchbandit.ops.moments import ascend_bound
-from torchbandit.score import Points, Score, Values
+from torchbandit.score import Points, Rule, Score, Values
 
 if TYPE_CHECKING:
     from torchbandit.gp.posterior import ExactPosterior
@@ -36,10 +36,13 @@ class MomentScore(Score):
         posterior = self.posterior
         if not posterior.is_fused:
             return super().with_gradient(x)
-        with torch.enable_grad():
-            moments = [values.requires_grad_() for values in posterior.moments(x)]
-            value = self.rule(*moments)
-            by_mean, by_std = torch.autograd.grad(value.sum(), moments, materialize_grads=True)
+        moments = posterior.moments(x)
+        if isinstance(self.rule, Rule):
+            value, (by_mean, by_std) = self.rule(*moments), self.rule.slopes(*moments)
+        else:
+            with torch.enable_grad():
+                value = self.rule(*(values.requires_grad_() for values in moments))
+                by_mean, by_std = torch.autograd.grad(value.sum(), moments, materialize_grads=True)
         # The gradient is by_mean times that of mean + alpha · std; a rule may ignore the mean.
         by_mean = torch.where(by_mean == 0, 1e-30 * by_std, by_mean)
         alpha = (by_std / by_mean).nan_to_num_(0)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NoReturn
 
 import torch
@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from torchbandit.data import Data
+from torchbandit.improvement import LogChanceAbove
 from torchbandit.outcomes.goals import Constraint, Objective, Outcomes
 from torchbandit.outcomes.groups import Group, locate
 from torchbandit.outcomes.merit import Constrained, Gain, Improvement, Stacked
@@ -24,8 +25,6 @@ from torchbandit.tensors import kept, take
 Alpha = float | Float[Tensor, "B 1"]
 # From a group and its posterior, a score of its folded problems.
 Scorer = Callable[[Group, Posterior], Score]
-# Of a mean and a std.
-Rule = Callable[[Values, Values], Values]
 
 # An inferred reference lies beyond the front by this share of its range, and by a margin in
 # standard deviations. Rounds that fill the front's gaps take turns with rounds that extend it.
@@ -80,18 +79,15 @@ class Posteriors:
         """
         return self.constrained(bound_of(self._if_lost(self.now, alpha)), self._limits(limit_alpha))
 
-    def score(self, rule: Rule) -> Score:
+    def score(self, rule: Callable[[Values, Values], Values]) -> Score:
         """`rule` of the one objective, within the constraints as in `bound`."""
         self._require_one_objective()
         return self.constrained(lambda _, part: part.score(rule), self._limits(None))
 
-    def weighted(self, rule: Rule) -> Score:
+    def weighted(self, rule: Callable[[Values, Values], Values]) -> Score:
         """A logarithmic `rule` of the one objective, plus each constraint's log chance to hold."""
         self._require_one_objective()
-        rules: list[Rule] = [
-            rule,
-            *(partial(_log_chance_above, value) for value in self.thresholds),
-        ]
+        rules = [rule, *map(LogChanceAbove, self.thresholds)]
         each = zip(self.groups, self.parts, rules, strict=True)
         scores = [(group, part.score(own), part.arms) for group, part, own in each]
         return Constrained(Stacked(scores, self.arms, 0.0, 1.0), Gain(), None)
@@ -319,11 +315,6 @@ def is_among_few(t: int, rate: float) -> bool:
     """True in about rate · √t of the first t rounds, and never in more than half."""
     now, before = (int(min(own / 2, rate * math.sqrt(own))) for own in (t, t - 1))
     return now > before
-
-
-def _log_chance_above(value: Float[Tensor, "B 1"], mean: Values, std: Values) -> Values:
-    # Further out, the slope of log_ndtr is lost to rounding.
-    return torch.special.log_ndtr(((mean - value) / std.clamp_min(1e-100)).clamp_min(-1e6))
 
 
 def _limit(goal: Objective | Constraint) -> float:
