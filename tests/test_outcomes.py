@@ -181,3 +181,12 @@ def test_a_problem_plays_the_same_in_any_batch(policy, goals):
     env = tb.envs.GPOutcomes(SQUARE, goals, noise=0.1)
     few, more = (tb.simulate(env, policy, count, 12, **QUIET).actions for count in (2, 3))
     torch.testing.assert_close(few, more[:2], rtol=0, atol=1e-6)
+
+
+def test_a_failure_elsewhere_does_not_spoil_the_climb_along_a_limit():
+    bandit = tb.Bandit(SQUARE, outcomes={"gain": tb.Maximize(), "load": tb.AtMost(1)})
+    bandit.observe([[0.0, 0.0]], {"gain": [np.nan], "load": [np.nan]})
+    for _ in range(25):
+        a, b = (trial := bandit.ask()).x.tolist()
+        bandit.tell(trial, {"gain": a + b, "load": a + b**2})
+    assert bandit.history().query("load <= 1").gain.max() > 1.249

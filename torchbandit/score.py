@@ -77,5 +77,18 @@ class Score:
         """The same, with every move projected within linear limits."""
         return ascend_projected(self.with_gradient, x, region, project, steps)
 
+    def less(self, cost: "Score") -> "Score":
+        return _Difference(self, cost)
+
     def best_arm(self, arms: Float[Tensor, "B M d"]) -> Int[Tensor, " B"]:
         return self(arms).nan_to_num(-torch.inf).argmax(1)
+
+
+class _Difference(Score):
+    def __init__(self, score: Score, cost: Score) -> None:
+        super().__init__(lambda x: score(x) - cost(x))
+        self._parts = score, cost
+
+    def with_gradient(self, x: Points) -> tuple[Values, Points]:
+        (value, gradient), (cost, slope) = (part.with_gradient(x) for part in self._parts)
+        return value - cost, gradient - slope

@@ -31,12 +31,9 @@ Bounded = Callable[[Points, Tensor], tuple[Points, Tensor]]
 
 
 class Slopes(NamedTuple):
-    """The `gradient` of an objective, and c constraints that hold where `slack` is not negative.
+    """An objective with its `gradient`, and c constraints that hold where `slack` is 0 or more."""
 
-    `merit` is the objective less a penalty for breaking them.
-    """
-
-    merit: Values
+    value: Values
     gradient: Points
     slack: Float[Tensor, "B c m"]
     normals: Float[Tensor, "B c m d"]
@@ -45,6 +42,7 @@ class Slopes(NamedTuple):
 def ascend_within(
     slopes: Callable[[Points], Slopes],
     merit: Callable[[Points], Values],
+    penalty: Callable[[Tensor], Values],
     x: Points,
     region: Region,
     steps: int,
@@ -53,17 +51,20 @@ def ascend_within(
 ) -> tuple[Points, Values]:
     """The point of highest `merit` that each start meets, and that merit.
 
+    The merit is the objective less the `penalty` of the slack.
+
     Each move maximises gradient · move - |move|² / (2 · size) within the bounds, and `inside` the
     linearised limits. The size is Barzilai and Borwein's, for the Lagrangian. The last move only
     returns to the limits. With `project`, the space's linear limits take the place of the bounds.
     """
     scale = region.step_scale
     unit = scale.clamp_min(1e-100)
-    points, merits = [x], []
+    points, values, slacks = [x], [], []
     size = multipliers = move = ascent = None
     for left in range(steps - 1, 0, -1):
         value, gradient, slack, normals = slopes(x)
-        merits.append(value)
+        values.append(value)
+        slacks.append(slack)
         gradient, normals = gradient * scale, (normals * scale.unsqueeze(1)).transpose(1, 2)
         if size is None or multipliers is None or ascent is None:
             size = FIRST_MOVE / vector_norm(gradient, 2, -1, True).clamp_min_(1e-6)
@@ -78,7 +79,11 @@ def ascend_within(
         bounded: Bounded = partial(_in_box, least, most)
         if project is not None:
             bounded = partial(_in_polytope, project, region, x)
-        multipliers = _multipliers(gradient, slack.mT - inside, normals, size, bounded, multipliers)
+        # In between, the last move's multipliers are nearly right.
+        for _ in range(NEWTON_STEPS if left in (1, steps - 1) or slack.shape[1] > 1 else 1):
+            multipliers = _improved(
+                multipliers, gradient, slack.mT - inside, normals, size, bounded
+            )
         ascent = _pushed(gradient, multipliers, normals)
         if project is None:
             move = (ascent * size).clamp_(least, most).nan_to_num_(0.0)
@@ -87,8 +92,9 @@ def ascend_within(
         move *= (LONGEST_MOVE / vector_norm(move, 2, -1, True)).clamp_max_(1)
         x = region.moved(x, move) if project is None else projected(project, region, x, move)
         points.append(x)
-    merits.append(merit(x))
-    best, when = torch.stack(merits, 2).nan_to_num_(-torch.inf).view(-1, steps).max(1, True)
+    earlier = torch.stack(values, 2) - penalty(torch.stack(slacks, 3))
+    merits = torch.cat([earlier, merit(x).unsqueeze(2)], 2)
+    best, when = merits.nan_to_num_(-torch.inf).view(-1, steps).max(1, True)
     return take(torch.stack(points, 2).flatten(0, 1), when).view(x.shape), best.view(x.shape[:2])
 
 
@@ -116,28 +122,26 @@ def _in_polytope(
     return moves[:, :, 0], ((moves[:, :, 1:] - moves[:, :, :1]) / nudge).lerp_(normals, HELD)
 
 
-def _multipliers(
+def _improved(
+    multipliers: Float[Tensor, "B m c"],
     gradient: Points,
     slack: Float[Tensor, "B m c"],
     normals: Float[Tensor, "B m c d"],
     size: Float[Tensor, "B m 1"],
     bounded: Bounded,
-    multipliers: Float[Tensor, "B m c"],
 ) -> Float[Tensor, "B m c"]:
-    """Semismooth Newton steps on the programme's dual, from the last move's multipliers."""
-    for _ in range(NEWTON_STEPS):
-        wanted = _pushed(gradient, multipliers, normals).mul_(size)
-        move, followed = bounded(wanted, normals)
-        residual = (normals * move.unsqueeze(2)).sum(-1).add_(slack)
-        moving = followed * size.unsqueeze(2)
-        own = (moving * normals).sum(-1).add_(1e-30)
-        change = residual / own
-        if slack.shape[-1] > 1:
-            # A limit whose multiplier would fall to 0 on its own is let go, and the rest solved.
-            active = multipliers > change
-            curvature = (moving @ normals.mT) * active.unsqueeze(-1)
-            curvature.diagonal(dim1=-2, dim2=-1).copy_(own * (1 + 1e-4))
-            right = residual.where(active, multipliers * own * (1 + 1e-4))
-            change = torch.linalg.solve_ex(curvature, right).result
-        multipliers = (multipliers - change).nan_to_num_(0.0).clamp_(0, STEEPNESS)
-    return multipliers
+    """After a semismooth Newton step on the programme's dual."""
+    wanted = _pushed(gradient, multipliers, normals).mul_(size)
+    move, followed = bounded(wanted, normals)
+    residual = (normals * move.unsqueeze(2)).sum(-1).add_(slack)
+    moving = followed * size.unsqueeze(2)
+    own = (moving * normals).sum(-1).add_(1e-30)
+    change = residual / own
+    if slack.shape[-1] > 1:
+        # A limit whose multiplier would fall to 0 on its own is let go, and the rest solved.
+        active = multipliers > change
+        curvature = (moving @ normals.mT) * active.unsqueeze(-1)
+        curvature.diagonal(dim1=-2, dim2=-1).copy_(own * (1 + 1e-4))
+        right = residual.where(active, multipliers * own * (1 + 1e-4))
+        change = torch.linalg.solve_ex(curvature, right).result
+    return (multipliers - change).nan_to_num_(0.0).clamp_(0, STEEPNESS)

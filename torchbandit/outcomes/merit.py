@@ -1,6 +1,7 @@
 """One number for an action, from a score of each of its outcomes."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import NamedTuple
 
 import torch
@@ -97,6 +98,8 @@ class Constrained(Score):
     If `strict`, no gain makes up for any violation.
     """
 
+    costs: tuple[Score, ...] = ()
+
     def __init__(
         self, objectives: Stacked, gain: Gain, slack: Stacked | None, strict: bool = False
     ) -> None:
@@ -104,32 +107,48 @@ class Constrained(Score):
         self.patience = max(score.patience for _, score, _ in objectives.scores)
 
     def __call__(self, x: Points) -> Values:
-        gain = self.gain(self.objectives(x))
-        return gain if self.slack is None else gain - self._penalty(self.slack(x))
+        return self._merit(x, Stacked.__call__)
 
     def screen(self, x: Points) -> Values:
-        gain = self.gain(self.objectives.screen(x))
-        return gain if self.slack is None else gain - self._penalty(self.slack.screen(x))
+        return self._merit(x, Stacked.screen)
+
+    def less(self, cost: Score) -> Score:
+        """Still climbed along the limits."""
+        own = copy(self)
+        own.costs = (*self.costs, cost)
+        return own
 
     def with_gradient(self, x: Points) -> tuple[Values, Points]:
         if self.slack is None:
             return self._gain(x)
-        merit, gradient, slack, normals = self._slopes(x)
+        gain, gradient, slack, normals = self._slopes(x)
         violation = -slack.clamp_max(0).sum(1, keepdim=True)
         weights = (slack < 0) * STEEPNESS / (1 + violation * STEEPNESS / HEIGHT)
-        return merit, gradient + (weights.unsqueeze(-1) * normals).sum(1)
+        return gain - self._penalty(slack), gradient + (weights.unsqueeze(-1) * normals).sum(1)
 
     def ascend(self, x: Points, region: Region, steps: int) -> tuple[Points, Values]:
         if self.slack is None:
             return super().ascend(x, region, steps)
-        return ascend_within(self._slopes, self, x, region, steps, INSIDE[self.strict])
+        return self._ascend_within(x, region, steps, None)
 
     def ascend_projected(
         self, x: Points, region: Region, project: Projection, steps: int
     ) -> tuple[Points, Values]:
         if self.slack is None:
             return super().ascend_projected(x, region, project, steps)
-        return ascend_within(self._slopes, self, x, region, steps, INSIDE[self.strict], project)
+        return self._ascend_within(x, region, steps, project)
+
+    def _ascend_within(
+        self, x: Points, region: Region, steps: int, project: Projection | None
+    ) -> tuple[Points, Values]:
+        inside = INSIDE[self.strict]
+        return ascend_within(self._slopes, self, self._penalty, x, region, steps, inside, project)
+
+    def _merit(self, x: Points, each: Callable[[Stacked, Points], Each]) -> Values:
+        gain = self.gain(each(self.objectives, x))
+        for cost in self.costs:
+            gain = gain - cost.screen(x)
+        return gain if self.slack is None else gain - self._penalty(each(self.slack, x))
 
     def _penalty(self, slack: Each) -> Values:
         violation = -slack.clamp_max(0).sum(1)
@@ -139,14 +158,14 @@ class Constrained(Score):
     def _gain(self, x: Points) -> tuple[Values, Points]:
         values, gradients = self.objectives.with_gradient(x)
         gain, weights = self.gain.with_weights(values)
-        return gain, (
-            gradients.sum(1) if weights is None else (weights.unsqueeze(-1) * gradients).sum(1)
-        )
+        gradient = (gradients if weights is None else weights.unsqueeze(-1) * gradients).sum(1)
+        for cost, slope in (own.with_gradient(x) for own in self.costs):
+            gain, gradient = gain - cost, gradient - slope
+        return gain, gradient
 
     def _slopes(self, x: Points) -> Slopes:
         assert self.slack is not None
-        (gain, gradient), (slack, normals) = self._gain(x), self.slack.with_gradient(x)
-        return Slopes(gain - self._penalty(slack), gradient, slack, normals)
+        return Slopes(*self._gain(x), *self.slack.with_gradient(x))
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

@@ -7,7 +7,6 @@ from torchbandit.ops.climb import Region
 from torchbandit.score import Points, Score
 from torchbandit.search.ascent import ascend_in, ascend_mixed
 from torchbandit.search.candidates import GROUPS
-from torchbandit.search.risk import Cautious
 from torchbandit.spaces.base import Actions
 from torchbandit.spaces.mixed import Space
 from torchbandit.tensors import as_count, take
@@ -62,7 +61,7 @@ class Maximizer:
         values = score.screen(candidates.float())
         if round.failures is not None:
             price = round.risk.price(values)
-            score = Cautious(score, round.risk, price)
+            score = score.less(Score(lambda x: round.risk(x) * price))
             values = values - round.risk(candidates.double()) * price
         screened, best = (
             round.allowed(Actions(candidates), values).view(-1, grouped.shape[2]).max(1)

@@ -8,7 +8,7 @@ from torchbandit.data import Data
 from torchbandit.ops.chunks import in_chunks
 from torchbandit.ops.median import nanmedian
 from torchbandit.ops.profiles import expanded_square
-from torchbandit.score import Points, Score, Values
+from torchbandit.score import Points, Values
 
 # A place's own share is mixed with the overall rate, so that no outcome is impossible.
 LOCAL_WEIGHT = 0.85
@@ -111,19 +111,3 @@ def _separation(
     means = torch.bmm(shares, x)
     spread = (torch.bmm(shares, x.square()) - means.square()).sum(1, keepdim=True)
     return means.diff(dim=1).square() / (spread + 0.05) * each.any(2).all(1)[:, None, None]
-
-
-class Cautious(Score):
-    """A score less the expected price of failure."""
-
-    def __init__(self, score: Score, risk: Risk, price: Float[Tensor, "B 1"]) -> None:
-        self._score = score
-        self._penalty = Score(lambda x: risk(x) * price)
-
-    def __call__(self, x: Points) -> Values:
-        return self._score(x) - self._penalty(x)
-
-    def with_gradient(self, x: Points) -> tuple[Values, Points]:
-        value, gradient = self._score.with_gradient(x)
-        penalty, push = self._penalty.with_gradient(x)
-        return value - penalty, gradient - push
