@@ -190,3 +190,15 @@ def test_a_failure_elsewhere_does_not_spoil_the_climb_along_a_limit():
         a, b = (trial := bandit.ask()).x.tolist()
         bandit.tell(trial, {"gain": a + b, "load": a + b**2})
     assert bandit.history().query("load <= 1").gain.max() > 1.249
+
+
+def test_a_slight_noise_is_interpolated_and_a_real_one_is_not():
+    random = np.random.default_rng(0)
+    x = random.random((2, 40, 1))
+    bandit = tb.Bandit(tb.Box([0], [1]), problems=2)
+    bandit.observe(x, np.sin(3 * x[..., 0]) + random.normal(0, [[0.002], [0.1]], (2, 40)))
+    fitted = bandit.posterior()
+    exact, at = fitted.interpolating(), fitted.rows.x
+    left = exact(at).std.mean(1) / fitted(at).std.mean(1)
+    assert left[0] < 0.2
+    assert left[1] == pytest.approx(1)

@@ -70,6 +70,9 @@ class Posterior(Protocol):
         `spread` multiplies its distance from the mean.
         """
 
+    def interpolating(self) -> "Posterior":
+        """With a noise that is slight left out, for the last digits of a peak."""
+
     def fantasize(self, pending: Data, noiseless: bool = False) -> "Posterior":
         """With the variance that one pending action will leave, and the same mean (GP-BUCB)."""
 

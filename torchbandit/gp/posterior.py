@@ -1,5 +1,6 @@
 """A batch of Gaussian processes after their observations."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
@@ -30,6 +31,9 @@ from torchbandit.tensors import kept, needs_gradient, repeat_problems, row_times
 
 # A fit has converged if its next step would change no logarithm by more than this.
 CONVERGED_STEP = 0.05
+# Of the rewards' variance, and the share of such a noise that `interpolating` keeps. That takes a
+# factorisation, which is too slow for every round of a long run.
+SLIGHT_NOISE, DETAIL_SHARE, MOST_INTERPOLATED = 1e-3, 2.5e-3, 256
 
 
 class ExactPosterior:
@@ -81,6 +85,20 @@ class ExactPosterior:
         return ExactPosterior.of(
             self.prior, hyper, self.rows.mapped(partial(repeat_problems, times=count)), targets
         )
+
+    def interpolating(self) -> "ExactPosterior":
+        """With a learned noise that is slight taken for detail which the kernel did not follow.
+
+        The mean then has the slopes that close readings show. No action may be pending.
+        """
+        noise = self.prior.modules.likelihood.noise_covar.raw_noise
+        if not noise.requires_grad or self.arms is not None or self.rows.n > MOST_INTERPOLATED:
+            return self
+        vector, slot = self.hyper.vector.clone(), self.prior.parameters.slot(noise)
+        vector[:, slot] += math.log(DETAIL_SHARE) * (self.hyper.noise < SLIGHT_NOISE)
+        hyper = self.prior.moved(self.hyper, vector)
+        exact = ExactPosterior.of(self.prior, hyper, self.rows, self.solution.targets)
+        return exact.at(self.context, self.now)
 
     def of_problems(self, problems: slice) -> "ExactPosterior":
         """A batch of those problems alone."""

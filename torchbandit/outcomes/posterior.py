@@ -66,18 +66,26 @@ class Posteriors:
         )
 
     mean = joint = sample = sample_arms = sample_path = in_reward_units = reward_at = __call__
+    interpolating = __call__
     noise = information_gain = property(__call__)
 
     def constrained(self, objective: Scorer, constraint: Scorer) -> Constrained:
         """The merit of these scores of the objectives, subject to those of the constraints."""
         return Constrained(self.stacked(objective, False), self.gain, self.slack(constraint))
 
-    def bound(self, alpha: Alpha, limit_alpha: float | None = None) -> Constrained:
+    def bound(
+        self, alpha: Alpha, limit_alpha: float | None = None, interpolate: bool = False
+    ) -> Constrained:
         """mean + alpha · std, where each constraint gets `limit_alpha` stds' benefit of doubt.
 
         That is mostly negative by default. Both give way in a problem that is `lost`.
+        With `interpolate`, the objectives' posteriors are `interpolating` while nothing is pending.
         """
-        return self.constrained(bound_of(self._if_lost(self.now, alpha)), self._limits(limit_alpha))
+        bound, exact = bound_of(self._if_lost(self.now, alpha)), interpolate and self.told is None
+        return self.constrained(
+            lambda group, part: bound(group, part.interpolating() if exact else part),
+            self._limits(limit_alpha),
+        )
 
     def score(self, rule: Callable[[Values, Values], Values]) -> Score:
         """`rule` of the one objective, within the constraints as in `bound`."""
@@ -87,7 +95,7 @@ class Posteriors:
     def weighted(self, rule: Callable[[Values, Values], Values]) -> Score:
         """A logarithmic `rule` of the one objective, plus each constraint's log chance to hold."""
         self._require_one_objective()
-        rules = [rule, *map(LogChanceAbove, self.thresholds)]
+        rules: list[Callable] = [rule, *map(LogChanceAbove, self.thresholds)]
         each = zip(self.groups, self.parts, rules, strict=True)
         scores = [(group, part.score(own), part.arms) for group, part, own in each]
         return Constrained(Stacked(scores, self.arms, 0.0, 1.0), Gain(), None)

@@ -13,11 +13,13 @@ class Turn(NamedTuple):
 
     alpha: float
     limit_alpha: float
+    # On a limit, the objective differs by little beside its range, and a fit takes that for noise.
+    interpolate: bool = False
 
 
 # A bound is climbed precisely along the limits. Expected improvement by a margin looks elsewhere
 # once the best feasible action has less than that left to give.
-ONE_OBJECTIVE = (Turn(2.0, -1.0), Turn(1.0, -1.0), ExpectedImprovement(margin=0.01))
+ONE_OBJECTIVE = (Turn(2.0, -1.0, True), Turn(1.0, -1.0, True), ExpectedImprovement(margin=0.01))
 # Hopeful actions mostly break a limit, and then add nothing to the front. So they are few.
 _FILLING = (Turn(0.3, -1.0), Turn(0.7, -0.7))
 SEVERAL_OBJECTIVES = (*(*_FILLING, Turn(1.2, -0.5)) * 2, *_FILLING, Turn(1.2, 1.5))
