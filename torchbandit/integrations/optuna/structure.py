@@ -87,6 +87,10 @@ class Census:
         ranges = {name: [kind for kind, _ in groupby(own)] for name, own in self._ranges.items()}
         # One change is taken to last, and more to go on.
         varying = {name for name, own in ranges.items() if len(own) > 2 or own[-1].single()}
+        for name in self.structure.varying:
+            # Each change of range takes a fresh fit, so one that goes on varying only ever widens.
+            if len(ranges[name]) > 2:
+                ranges[name].insert(0, self.structure.distributions[name])
         kinds = {name: hull(own) if name in varying else own[-1] for name, own in ranges.items()}
         kinds = {name: kinds[name] for name in sorted(kinds) if is_modelled(kinds[name])}
         conditions: dict[str, Condition] = {}
