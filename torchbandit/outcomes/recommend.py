@@ -21,6 +21,9 @@ from torchbandit.tensors import kept
 # Multiples of the standard deviations that the confidence asks for. The search takes the fitted
 # hyperparameters as known and the check does not, so one climb may well be turned down.
 MARGINS = (1.15, 2.5)
+# The best of many actions along a limit is one where a learned model errs on the hopeful side. So
+# if it can, it keeps this multiple of the standard deviations that were asked for.
+SELECTION = 1.25
 
 
 def recommend(round: Round, predictors: Predictors, confidence: float) -> Actions:
@@ -33,9 +36,11 @@ def recommend(round: Round, predictors: Predictors, confidence: float) -> Action
     if len(outcomes.objectives) > 1:
         reference = posterior.reference(REFERENCE_MARGINS[0])
         gain = Improvement(torch.full_like(reference, -torch.inf), reference)
-    z, tops = max(NormalDist().inv_cdf(confidence), 0.1), []
+    z, tops = NormalDist().inv_cdf(confidence), []
+    if posterior.learns and z > 0:
+        confidence = NormalDist().cdf(z := z * SELECTION)
     for margin in MARGINS if outcomes.constraints else MARGINS[:1]:
-        score = posterior.constrained(bound_of(0.0), bound_of(-z * margin))
+        score = posterior.constrained(bound_of(0.0), bound_of(-max(z, 0.1) * margin))
         # No later round will finish this climb.
         score.gain, score.patience = gain, 3
         tops.append(replace(round, failures=None).maximize(score).as_row())
