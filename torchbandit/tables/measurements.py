@@ -132,7 +132,7 @@ def refuse_totals(labels: pd.DataFrame, rewards: pd.Series) -> None:
     for _, column in labels.select_dtypes(exclude="number").items():
         text = as_text(column.drop_duplicates(keep=False))
         summary = text.str.fullmatch(r"(.+ |sub)?totals?:?", case=False)
-        words = r"\D*" if is_sum else "|mean|average|avg" if is_mean else "total"
+        words = r"\D*" if is_sum else "(?:mean|average|avg)?" if is_mean else "total"
         summary |= (text.index == rewards.index[-1]) & text.str.fullmatch(words, case=False)
         if summary.any():
             problem = "may label an arm or a row of totals. Delete totals; rename or move an arm."

@@ -66,7 +66,7 @@ class Sheet:
             doubtful = text.str.fullmatch(grouped)
             if separator not in (";", "\t"):
                 doubtful &= text.str.contains(",")
-            if doubtful.any() and text.str.fullmatch(r"[-+]?\d+|\D*|" + grouped).all():
+            if doubtful.any() and text.str.fullmatch(rf"(?:[-+]?\d+|\D*|{grouped})").all():
                 raise cell_error(
                     text, doubtful, "may have a decimal mark or a mark between thousands. "
                     "Take such marks out of whole numbers, or set `decimal` to '.' or ','.",
