@@ -233,8 +233,8 @@ def test_what_may_not_be_played_is_learned_from_and_never_recommended(step, poli
     past = [(0.33333, "x", 0), (1.5, "x", 0), (0, "y", 4), (1, "x", 4), (0, "x", 1), (0, "x", 0)]
     past = [dict(zip(space.names, point, strict=True)) for point in past]
     bandit, rewards = tb.Bandit(space, policy), [5.0, 6, 7, 8, 9, 0]
-    bandit.observe(past * 3, rewards * 3)
-    assert bandit.predict(past).mean.tolist() == pytest.approx(rewards, abs=0.5)
+    bandit.observe(past * 20, rewards * 20)
+    assert bandit.predict(past).mean.tolist() == pytest.approx(rewards, abs=0.2)
     reasons = ["between", "outside", "Forbid", "Linear", "between"]
     assert all(word in space.why_not(own) for word, own in zip(reasons, past, strict=False))
     for action in (bandit.best(), *bandit.ask(3)):
