@@ -21,6 +21,8 @@ from torchbandit.tensors import as_count, as_double
 MOST_WIDE, MOST_WIDE_WITH_OUTCOMES = 12, 8
 # Alpha is found from this many points. Past the most, the mean no longer matters.
 CANDIDATES, MOST_ALPHA = 80, 100.0
+# A margin's unit grows by this many standard deviations of the noise, up to this much noise.
+NOISE_WEIGHT, MOST_NOISE = 3.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class FindBest(Maximizing):
     alphas: tuple[float, ...] = (1.5, 3.0, 4.0)
     margins: tuple[float, ...] = (0.003, 0.2, 0.4)
     wide: int | None = None
+    noise_margins: bool = True
     avoids_pending = True
 
     def __post_init__(self) -> None:
@@ -62,13 +65,21 @@ class FindBest(Maximizing):
     def alpha_at(self, round: Round) -> Float[Tensor, "B 1"]:
         posterior = round.posterior
         least, margin = (own[round.t % len(own)] for own in (self.alphas, self.margins))
-        target = posterior.incumbent + margin * posterior.reward_scale
+        target = posterior.incumbent + margin * self._unit(posterior)
         needed = posterior.score(lambda mean, std: (target - mean) / std.clamp_min(1e-100))
         if posterior.arms is None:
             values = needed.screen(round.candidates(CANDIDATES).x.float())
         else:
             values = needed(posterior.arms)
         return values.detach().amin(1, keepdim=True).clamp(least, max(least, MOST_ALPHA))
+
+    def _unit(self, posterior: Posterior) -> Float[Tensor, "B 1"] | float:
+        """Of the margins. Noise keeps a peak's std high, so a plain margin is never ruled out."""
+        scale = posterior.reward_scale
+        # Among arms, whose noise is the only doubt left, wider margins would waste pulls.
+        if not self.noise_margins or posterior.arms is not None:
+            return scale
+        return scale + NOISE_WEIGHT * posterior.noise.sqrt().clamp_max(MOST_NOISE * scale)
 
     def score(self, posterior: Posterior, round: Round) -> Score:
         if isinstance(posterior, Posteriors):
