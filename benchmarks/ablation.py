@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 import torchbandit as tb
-from benchmarks import coverage, regret
+from benchmarks import coverage, functions, regret
 from benchmarks.clicks import PLACES, rates_of
+from benchmarks.instances import Family
 from benchmarks.problems import HALVES
 from torchbandit.parts import Converged, DefaultAlpha, Gaussian, Maximizer, Online, Priors, Warp
 
@@ -131,6 +132,27 @@ def lesser_peaks(runs: int, policy: tb.Policy | None = None, **parts: Any) -> Te
     return ((bandit.best().x - peak).norm(dim=1) > 0.07).double()
 
 
+def noisy_hills(runs: int, policy: tb.Policy | None = None, **parts: Any) -> Tensor:
+    """Shortfall after 60 noisy rounds among three 3-D hills, of which the highest is narrowest."""
+    family = Family("three-hills-3", functions.gaussian_hills(3, width=0.2), 3, noise=0.1)
+    env = regret.SuiteEnv(family, runs)
+    run = tb.simulate(
+        env, policy or tb.FindBest(), runs, 60, shard_size=runs, progress=False, **parts
+    )
+    return run.simple_regret[:, -1] / env.instances.gap
+
+
+def distant_actions(runs: int, **parts: Any) -> Tensor:
+    """Coverage at random points, after 70 rounds of UCB on a noisy 7-D bowl."""
+    instances = Family("bowl-7", functions.ellipsoid, 7).draw(range(runs))
+    noise = 0.3 * instances.gap * torch.special.ndtri(_random(70, runs))
+    bandit = tb.Bandit(tb.Box([0] * 7, [1] * 7), problems=runs, **parts)
+    _played(bandit, len(noise), lambda trial, t: instances.at(trial.x) + noise[t])
+    x = _random(runs, 16, 7, seed=1)
+    (low, high), truth = bandit.predict(x).interval(), instances.mean(x)
+    return ((low <= truth) & (truth <= high)).double().mean(1)
+
+
 def lost_trials(runs: int, **parts: Any) -> Tensor:
     """Share that miss a 2-D bowl's top by 0.05 after 50 rounds, of which a quarter fail."""
     top, lots = _random(runs, 2), _random(50, runs, seed=1)
@@ -180,6 +202,8 @@ def spread(runs: int, policy: tb.Policy | None = None, **parts: Any) -> Tensor:
 CASES: dict[str, tuple[Callable[..., Tensor], Setup]] = {
     "cliffs": (penalties, {"model": tb.GP(transform=Warp(cliffs=False))}),
     "margins": (lesser_peaks, {"policy": tb.FindBest(margins=(0,))}),
+    "margins that grow with noise": (noisy_hills, {"policy": tb.FindBest(noise_margins=False)}),
+    "hidden trends": (distant_actions, {"model": tb.GP(priors=Priors(trend=False))}),
     "wide start": (lesser_peaks, {"policy": tb.FindBest(wide=0)}),
     "excuses": (lost_trials, {"policy": tb.UCB(maximizer=Maximizer(excuse_failures=False))}),
     "flukes": (flukes, {"model": tb.GP(transform=Warp(flukes=False))}),

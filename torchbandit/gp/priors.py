@@ -53,9 +53,11 @@ class Priors:
 
     Args:
         log_features: Whether features of arms that are spaced by ratios are seen on a log scale.
+        trend: Whether intervals allow for a trend that noise could hide.
     """
 
     log_features: bool = True
+    trend: bool = True
     # The first points, where the user names none.
     design: ClassVar[Design] = Central()
 
@@ -128,6 +130,7 @@ class BoTorchPriors(Priors):
     """
 
     log_features: bool = False
+    trend: bool = False
     design = Sobol()
 
     def _kernel(self, space: Domain, contexts: int, learn: bool) -> Kernel:

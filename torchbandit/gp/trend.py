@@ -54,11 +54,11 @@ def with_uncertain_trend(
 
 def _shapes(prior: Prior, x: Points) -> Float[Tensor, "B m k"]:
     """A slope along each ordered feature, and a bowl. A kernel of the user's own gets none."""
-    space, encoding = prior.space, prior.space.encoding
-    ordered = [feature for feature, is_one_hot in enumerate(encoding.categorical) if not is_one_hot]
-    if not (prior.scales and prior.model.kernel is None and 0 < len(ordered) <= MOST_FEATURES) or (
-        isinstance(space, Arms) and not space.has_features
-    ):
+    model, space = prior.model, prior.space
+    ordered = [feature for feature, one_hot in enumerate(space.encoding.categorical) if not one_hot]
+    wanted = model.priors.trend and model.kernel is None and prior.scales
+    unrelated = isinstance(space, Arms) and not space.has_features
+    if not wanted or unrelated or not 0 < len(ordered) <= MOST_FEATURES:
         return x[..., :0]
     # Over the unit cube, the squares of these add up to 1 on average.
     slopes = (x[..., ordered] - 0.5) * (12 / len(ordered)) ** 0.5

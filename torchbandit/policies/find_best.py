@@ -43,6 +43,7 @@ class FindBest(Maximizing):
             a peak is polished.
         wide: The rounds up to this one, after the design's, are spread evenly over the whole space.
             By default 4 + 2d, and at most 12, or 8 where there are outcomes.
+        noise_margins: Whether margins grow with the noise, where actions are too many to list.
     """
 
     alphas: tuple[float, ...] = (1.5, 3.0, 4.0)
@@ -74,9 +75,9 @@ class FindBest(Maximizing):
         return values.detach().amin(1, keepdim=True).clamp(least, max(least, MOST_ALPHA))
 
     def _unit(self, posterior: Posterior) -> Float[Tensor, "B 1"] | float:
-        """Of the margins. Noise keeps a peak's std high, so a plain margin is never ruled out."""
+        """Of the margins. Noise keeps a peak's std high, so it is slow to rule out a plain one."""
         scale = posterior.reward_scale
-        # Among arms, whose noise is the only doubt left, wider margins would waste pulls.
+        # Once every arm has been tried there is no elsewhere, and wider margins waste pulls.
         if not self.noise_margins or posterior.arms is not None:
             return scale
         return scale + NOISE_WEIGHT * posterior.noise.sqrt().clamp_max(MOST_NOISE * scale)
