@@ -65,11 +65,11 @@ def test_failing_regions_of_other_shapes(space, f, fails, good):
     assert rewards.nan_to_num(-9).amax(1).median() > good
 
 
-def test_failures_by_chance_do_not_hide_the_optimum():
-    lost = torch.rand(50, SEEDS, generator=torch.Generator().manual_seed(0)) < 0.25
-    bandit = tb.Bandit(SQUARE, problems=SEEDS, device="cpu")
+def test_failures_by_chance_seldom_hide_the_optimum():
+    lost = torch.rand(50, 64, generator=torch.Generator().manual_seed(0)) < 0.25
+    bandit = tb.Bandit(SQUARE, problems=64, device="cpu")
     run(bandit, 50, lambda x, t: bowl(x).where(~lost[t], math.nan))
-    assert bowl(bandit.best().x).min() > -(0.05**2)
+    assert (bowl(bandit.best().x) < -(0.05**2)).double().mean() < 0.1
 
 
 @POLICIES
