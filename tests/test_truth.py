@@ -146,6 +146,24 @@ def test_a_lesser_peak_in_the_middle_does_not_hide_a_corner(device):
     assert (f(bandit.best().x.cpu()) > 0.9).double().mean() > 0.9
 
 
+def test_under_noise_find_best_spends_fewer_rounds_on_a_known_peak():
+    def near(policy):
+        random = np.random.default_rng(0)
+        bandit = played(
+            tb.Bandit(tb.Box([0, 0], [1, 1]), policy, problems=32),
+            40,
+            lambda x: (
+                (-20 * (x - 0.4).square().sum(1)).exp() + torch.tensor(random.normal(0, 0.1, 32))
+            ),
+        )
+        assert (bandit.best().x - 0.4).norm(dim=1).mean() < 0.06
+        return (
+            (bandit.history().query("trial >= 20")[["x0", "x1"]] - 0.4).abs().max(axis=1) < 0.2
+        ).mean()
+
+    assert near(tb.FindBest()) < near(tb.FindBest(noise_margins=False)) - 0.05
+
+
 def test_find_best_leaves_a_peak_that_it_has_polished():
     def near(policy):
         bandit = played(
