@@ -202,3 +202,14 @@ def test_a_slight_noise_is_interpolated_and_a_real_one_is_not():
     left = exact(at).std.mean(1) / fitted(at).std.mean(1)
     assert left[0] < 0.2
     assert left[1] == pytest.approx(1)
+
+
+def test_a_front_in_plain_view_does_not_hide_a_better_one():
+    def f(x):
+        well = (-15 * (x - torch.tensor([0.95, 0.05])).square().sum(-1)).exp()
+        a, b = x.unbind(-1)
+        return {"one": b + 2 * a**2 - 3 * well, "two": (1 - b) ** 2 + a - 3 * well}
+
+    env = tb.Env(f, SQUARE, outcomes={"one": tb.Minimize(), "two": tb.Minimize()})
+    run = tb.simulate(env, tb.FindBest(), 8, 35, **QUIET)
+    assert (run.values["one"].amin(1) < -0.5).all()
