@@ -211,5 +211,17 @@ def test_a_front_in_plain_view_does_not_hide_a_better_one():
         return {"one": b + 2 * a**2 - 3 * well, "two": (1 - b) ** 2 + a - 3 * well}
 
     env = tb.Env(f, SQUARE, outcomes={"one": tb.Minimize(), "two": tb.Minimize()})
-    run = tb.simulate(env, tb.FindBest(), 8, 35, **QUIET)
+    run = tb.simulate(env, tb.FindBest(), 12, 35, **QUIET)
+    # Without the rounds that look elsewhere, half of the runs find it.
     assert (run.values["one"].amin(1) < -0.5).all()
+
+
+def test_a_trial_with_no_objective_is_done_and_such_a_place_is_left():
+    bandit = tb.Bandit(tb.Box([0], [1]), outcomes={"gain": tb.Maximize(), "load": tb.AtMost(2)})
+    for _ in range(40):
+        x = float((trial := bandit.ask()).x)
+        bandit.tell(trial, {"load": x} | ({"gain": x} if x < 0.7 else {}))
+    history = bandit.history()
+    assert set(history.state) == {"done"}
+    assert history.gain[20:].notna().mean() > 0.5
+    assert float(bandit.predict([0.95])["load"].mean) == pytest.approx(0.95, abs=0.02)

@@ -91,6 +91,6 @@ class Learner:
 
 def _states(campaign: Campaign, results: Results, values: pd.DataFrame) -> pd.Series:
     """A row is pending until it has a value of an objective, or breaks a limit, or fails."""
-    waiting = campaign.outcomes.failed(as_double(values, "outcomes")).numpy()
+    waiting = campaign.outcomes.inconclusive(as_double(values, "outcomes")).numpy()
     failed = (results.states == FAILED).any(axis=1)
     return pd.Series(DONE, values.index).mask(waiting, PENDING).mask(failed.to_numpy(), FAILED)

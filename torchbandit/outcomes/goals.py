@@ -136,7 +136,7 @@ class Outcomes:
         noise = None if noise is None else noise.mT.flatten(0, 1)
         count = None if count is None else count.nan_to_num(1.0).mT.flatten(0, 1)
         trials = rows.rewarded(
-            torch.zeros_like(rows.reward).masked_fill(self.failed(values), math.nan)
+            torch.zeros_like(rows.reward).masked_fill(self.inconclusive(values), math.nan)
         )
         trials.outcomes = each.told(signed.flatten(0, 1), 1, noise, count)
         return trials
@@ -162,9 +162,16 @@ class Outcomes:
         return feasible
 
     def failed(self, values: Float[Tensor, "... k"]) -> Bool[Tensor, "..."]:
-        """Whether a value is infinite, or no objective was measured although no limit is broken."""
-        diverged = (~is_reward(values) & ~values.isnan()).any(-1)
-        return diverged | (self.gains(values).isnan().all(-1) & (self.violation(values) == 0))
+        """Whether a value is infinite, or nothing was measured."""
+        return (~is_reward(values) & ~values.isnan()).any(-1) | values.isnan().all(-1)
+
+    def inconclusive(self, values: Float[Tensor, "... k"]) -> Bool[Tensor, "..."]:
+        """Whether it `failed`, or no objective was measured although no limit is broken.
+
+        The action then looks as promising as before, so the search must not ask for it for ever.
+        """
+        unknown = self.gains(values).isnan().all(-1) & (self.violation(values) == 0)
+        return self.failed(values) | unknown
 
     def front(self, values: Float[Tensor, "... n k"]) -> Bool[Tensor, "... n"]:
         """The feasible points that no other feasible one beats in every objective."""

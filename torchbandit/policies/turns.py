@@ -20,9 +20,9 @@ class Turn(NamedTuple):
 # A bound is climbed precisely along the limits. Expected improvement by a margin looks elsewhere
 # once the best feasible action has less than that left to give.
 ONE_OBJECTIVE = (Turn(2.0, -1.0, True), Turn(1.0, -1.0, True), ExpectedImprovement(margin=0.01))
-# One round in nine looks for another front altogether. It seldom adds to this one, so they are few.
+# One round in nine goes where the least is known, in case there is a better front elsewhere.
 _FILLING = (Turn(0.3, -1.0), Turn(0.7, -0.7))
-SEVERAL_OBJECTIVES = (*_FILLING, Turn(5.0, 1.5), *(*_FILLING, Turn(1.2, -0.5)) * 2)
+SEVERAL_OBJECTIVES = (*_FILLING, Turn(30.0, 1.5), *(*_FILLING, Turn(1.2, -0.5)) * 2)
 
 
 def search_with_outcomes(posterior: Posteriors, round: Round) -> Score:
