@@ -1,7 +1,7 @@
 """Other libraries on problems with constraints or several objectives, at their defaults.
 
     python -m benchmarks.outcome_peers --peer optuna --seeds 20
-    python -m benchmarks.outcome_peers --peer qlognehvi --seeds 3
+    python -m benchmarks.outcome_peers --peer qlognehvi --seeds 5
 
 Each run is stored as it ends, and stored runs are skipped, so a stopped command can be run again.
 A peer is `peer(problem, seed)`, which yields one point each time that it has made a decision.
