@@ -32,6 +32,8 @@ REFERENCE_SHARE, REFERENCE_MARGINS = 0.1, (0.3, 0.3, 3.0)
 # In standard deviations, the benefit of doubt that constraints get in most rounds, and in the
 # OPTIMISTIC_ROUNDS · √t of the first t that look for new feasible actions.
 CAUTION, OPTIMISM, OPTIMISTIC_ROUNDS = -1.0, 2.0, 2.0
+# Its multiples cover the unit interval evenly.
+GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,19 +195,15 @@ class Posteriors:
 
     @cached_property
     def leader(self) -> Float[Tensor, "B 1 d"]:
-        """The best feasible row or, of several objectives, the best midpoint on the front."""
-        x, present = self.rows.x, self.rows.present
+        """The best feasible row or, of several objectives, each of the front's in turn."""
         if len(self.outcomes.objectives) == 1:
-            preference = self._means[:, 0].atan().where(self._violation == 0, -3 - self._violation)
-            return take(x, kept(preference, present, -torch.inf).argmax(1, keepdim=True))
-        along = self._means[:, self.now % len(self.outcomes.objectives)].atan()
-        along = kept(along.where(self.front, -3 - self._violation), present, -torch.inf)
-        along, order = along.sort(dim=1, descending=True, stable=True)
-        x = take(x, order)
-        between = (x + x.roll(1, 1).where(self.front.gather(1, order).unsqueeze(-1), x)) / 2
-        between[:, 0] = x[:, 0]
-        gain = self.constrained(self._mean_of, self._mean_of)(between)
-        return take(between, kept(gain, along.isfinite(), -torch.inf).argmax(1, keepdim=True))
+            preference = self._means[:, 0].atan()
+        else:
+            place = self.front.cumsum(1) - (self.now * GOLDEN % 1) * self.front.sum(1, keepdim=True)
+            preference = kept(-place.abs().double().atan(), self.front, -2.0)
+        preference = preference.where(self._violation == 0, -3 - self._violation)
+        best = kept(preference, self.rows.present, -torch.inf).argmax(1, keepdim=True)
+        return take(self.rows.x, best)
 
     @cached_property
     def step_scale(self) -> Float[Tensor, "B 1 d"]:

@@ -20,9 +20,11 @@ class Turn(NamedTuple):
 # A bound is climbed precisely along the limits. Expected improvement by a margin looks elsewhere
 # once the best feasible action has less than that left to give.
 ONE_OBJECTIVE = (Turn(2.0, -1.0, True), Turn(1.0, -1.0, True), ExpectedImprovement(margin=0.01))
-# One round in nine goes where the least is known, in case there is a better front elsewhere.
-_FILLING = (Turn(0.3, -1.0), Turn(0.7, -0.7))
-SEVERAL_OBJECTIVES = (*_FILLING, Turn(30.0, 1.5), *(*_FILLING, Turn(1.2, -0.5)) * 2)
+# Two rounds in three fill the front. The third looks for another front where the least is known,
+# or for pieces of this one beyond the limits as they now seem, or extends its ends.
+FILLING = (Turn(0.3, -1.0), Turn(0.7, -0.7))
+LOOKING = (Turn(30.0, 1.5), Turn(1.2, 1.5), Turn(1.2, -0.5))
+SEVERAL_OBJECTIVES = tuple(turn for third in LOOKING for turn in (*FILLING, third))
 
 
 def search_with_outcomes(posterior: Posteriors, round: Round) -> Score:
