@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from scipy.special import ndtri
 
 import torchbandit as tb
 from benchmarks import safety
@@ -22,7 +23,7 @@ from benchmarks.outcomes import measure
 from torchbandit.gp import cautious
 from torchbandit.gp.transforms import AroundLimit
 from torchbandit.outcomes import posterior, recommend
-from torchbandit.policies import safe, turns
+from torchbandit.policies import turns
 
 SEEDS = 32
 SQUARE = safety.cube(2)
@@ -99,7 +100,7 @@ CASES: dict[str, tuple[Callable[[], np.ndarray], AbstractContextManager]] = {
     "far-reference": (several_objectives, patch.object(posterior, "REFERENCE_MARGINS", (0.3,))),
     "lost": (never_feasible, patch.object(posterior.Posteriors, "lost", None)),
     "selection": (infeasible_best, patch.object(recommend, "SELECTION", 1.0)),
-    "student": (violations, patch.object(safe, "ERROR_DOF", 1e6)),
+    "student": (violations, patch.object(tb.SafeUCB, "beta", lambda *_: ndtri(1 - safety.RISK))),
     "small-steps": (way_left_on_a_grid, patch.object(cautious, "STEPS", 0.0)),
 }
 

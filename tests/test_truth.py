@@ -234,3 +234,10 @@ def test_one_reading_gives_an_interval_of_its_own_size(size):
     bandit = tb.Bandit(LINE)
     bandit.observe([0.5], [size])
     assert 0.3 < bandit.predict([0.0]).std.item() / size < 5
+
+
+def test_a_problem_without_data_is_not_predicted_with_certainty():
+    bandit = tb.Bandit(tb.Box([5], [20]), problems=2)
+    bandit.tell(bandit.ask(problems=[0]), [3.0])
+    assert bandit.predict([[7.0]]).std.min() > 0.5
+    assert tb.Bandit(tb.Box([5], [20])).best().std > 0.5

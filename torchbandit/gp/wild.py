@@ -106,7 +106,7 @@ def beside_cliffs(
     def run(x: Tensor, inputs: Tensor, *of_rows: Tensor) -> list[Tensor]:
         present, stretch, wild = (own.unsqueeze(1) for own in of_rows)
         distances = kept(expanded_square(x, inputs).clamp_min(1e-30).sqrt(), present, 1e10)
-        most = kept(stretch, present & (distances <= 2 * distances.amin(2, True)), 0).amax(2)
+        most = kept(stretch, present & (distances <= 2 * distances.amin(2, True)), 1).amax(2)
         to_wild, row = kept(distances, wild, 1e30).min(2)
         to_other = kept(distances, ~wild, 1e10).amin(2)
         return [most, RECURRENCE * (3 * to_other / (to_other + to_wild) - 1).clamp(0, 1), row]

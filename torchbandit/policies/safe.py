@@ -1,10 +1,12 @@
 """Exploration that keeps within the limits while it learns where they are."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from numbers import Real
 
+import numpy as np
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
@@ -19,9 +21,9 @@ from torchbandit.tensors import kept
 
 # Of the first t rounds, about this many times √t widen the safe set, and never more than half.
 WIDENING = 5.0
-# A learned model's error is taken as Student's t with these degrees of freedom. They do not grow,
-# since it is asked about the edge of its data, where the kernel fits worst.
-ERROR_DOF = 4
+# A learned model's error is taken as Student's t. Its degrees of freedom rise evenly over so many
+# readings and then stay, since it is asked about the edge of its data, where the kernel fits worst.
+FIRST_DOF, LAST_DOF, READINGS = 2.0, 4.0, 16
 
 
 @dataclass(frozen=True, init=False)
@@ -49,15 +51,18 @@ class SafeUCB(UCB):
             raise ValueError(f"risk is a probability above 0 and below 0.5, not {risk!r}")
         object.__setattr__(self, "risk", float(risk))
 
-    def beta_at(self, round: Round) -> float:
-        """How many standard deviations of each constraint an action must keep from its limit."""
-        posterior = _checked(round.posterior)
-        share = 1 - self.risk / len(posterior.outcomes.constraints)
-        return float(stdtrit(ERROR_DOF, share) if posterior.learns else ndtri(share))
+    def beta(self, constraint: Posterior, constraints: int) -> float | Float[Tensor, "B 1"]:
+        """How many standard deviations an action must keep from one of so many limits."""
+        share = 1 - self.risk / constraints
+        if not constraint.learns:
+            return float(ndtri(share))
+        readings = constraint.rows.count.sum(1, keepdim=True).clamp_max(READINGS)
+        return _quantiles(share, readings.device)[readings.long()]
 
     def score(self, posterior: Posterior, round: Round) -> Constrained:
         own = _checked(posterior)
-        slack = own.slack(bound_of(-self.beta_at(round)), settled=True)
+        count = len(own.outcomes.constraints)
+        slack = own.slack(lambda _, part: part.bound(-self.beta(part, count)), settled=True)
         if is_among_few(round.t, WIDENING):
             doubt = own.stacked(lambda _, part: part.score(lambda mean, std: std), True)
             return Constrained(doubt, Gain(), slack, strict=True)
@@ -77,6 +82,13 @@ class SafeUCB(UCB):
         if round.available is not None or round.safe is None:
             _require_any(allowed & ((slack >= 0) | _vouched(_checked(posterior), round, actions)))
         return again.pick(actions, kept(slack, allowed, -torch.inf), cautious=False)
+
+
+@lru_cache(maxsize=16)
+def _quantiles(share: float, device: torch.device) -> Float[Tensor, " readings"]:
+    with torch.inference_mode(False):
+        dof = np.linspace(FIRST_DOF, LAST_DOF, READINGS + 1)
+        return torch.from_numpy(stdtrit(dof, share)).to(device)
 
 
 def _vouched(posterior: Posteriors, round: Round, actions: Actions) -> Bool[Tensor, "B m"]:
