@@ -24,6 +24,7 @@ from torchbandit.gp import cautious
 from torchbandit.gp.transforms import AroundLimit
 from torchbandit.outcomes import posterior, recommend
 from torchbandit.policies import turns
+from torchbandit.search import reach
 
 SEEDS = 32
 SQUARE = safety.cube(2)
@@ -101,6 +102,7 @@ CASES: dict[str, tuple[Callable[[], np.ndarray], AbstractContextManager]] = {
     "lost": (never_feasible, patch.object(posterior.Posteriors, "lost", None)),
     "selection": (infeasible_best, patch.object(recommend, "SELECTION", 1.0)),
     "student": (violations, patch.object(tb.SafeUCB, "beta", lambda *_: ndtri(1 - safety.RISK))),
+    "reach": (violations, patch.multiple(reach, SHORTEST=1.0, LONGEST=1.0)),
     "small-steps": (way_left_on_a_grid, patch.object(cautious, "STEPS", 0.0)),
 }
 

@@ -64,6 +64,15 @@ def wall(a, b):
     return a + 0.5 * b, 1 - (12 * (a + b - 1.2)).exp()
 
 
+def step(a, b):
+    return a + b, 0.55 - (15 * (a + b - 1)).sigmoid()
+
+
+def generous(a, b):
+    """Only the first hundredth of one side is safe."""
+    return 100 * a + b, 1 - 1.2 * (100 * a) ** 2 - 0.5 * b
+
+
 def ball(*x):
     return sum(weight * part for weight, part in enumerate(x, 1)) / 5, 1 - sum(p**2 for p in x)
 
@@ -89,6 +98,8 @@ PROBLEMS: dict[str, dict[str, Callable[[], Case]]] = {
         "RBF draws, 441 arms": lambda: drawn(grid(21), RBFKernel, 0.25, 0.05),
         "reactor": lambda: stated(reactor, cube(2), [0.1, 0.1], 0.02),
         "wall": lambda: stated(wall, cube(2), [0.1, 0.2], 0.01),
+        "step, no noise": lambda: stated(step, cube(2), [0.1, 0.1], 0.0),
+        "generous bounds": lambda: stated(generous, cube(2), [0.002, 0.2], 0.0),
         "dose, 21 arms": lambda: stated(dose, grid(21, 1), 0, 0.02),
     },
     "reported": {

@@ -21,7 +21,7 @@ def ranked(problems=None):
 @pytest.mark.parametrize(
     "available",
     [[0, 1], {"A", "B"}, [True, True, False, False], torch.tensor([1, 0]), pd.Series([1.0]), "B"],
-    ids=repr,
+    ids=["numbers", "names", "mask", "tensor", "column", "name"],
 )
 def test_the_best_arm_on_offer_is_played_however_the_offer_is_given(available):
     assert ranked().ask(available=available).name == ranked().best(available=available).name == "B"

@@ -225,3 +225,22 @@ def test_a_trial_with_no_objective_is_done_and_such_a_place_is_left():
     assert set(history.state) == {"done"}
     assert history.gain[20:].notna().mean() > 0.5
     assert float(bandit.predict([0.95])["load"].mean) == pytest.approx(0.95, abs=0.02)
+
+
+@pytest.mark.parametrize("kind", ["flags", "amounts", "multiplied"])
+def test_skewed_readings_of_a_constraint_do_not_flatter_it(kind):
+    random = np.random.default_rng(0)
+    x = random.random((16, 80, 1))
+    mean = 0.02 + 0.4 * x[..., 0]
+    happened = random.random(mean.shape) < mean
+    told = {
+        "flags": 1.0 * happened,
+        "amounts": happened * random.gamma(4, 1 / 4, mean.shape),
+        "multiplied": mean * random.lognormal(-0.32, 0.8, mean.shape),
+    }
+    goals = {"gain": tb.Maximize(), "load": tb.AtMost(0.25)}
+    bandit = tb.Bandit(tb.Box([0], [1]), problems=16, outcomes=goals)
+    bandit.observe(x, {"gain": x[..., 0], "load": told[kind]})
+    best = bandit.best()
+    assert best.feasible.sum() >= 6
+    assert (0.02 + 0.4 * best.x[best.feasible] > 0.25).sum() <= 1

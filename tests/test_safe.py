@@ -93,3 +93,28 @@ def test_a_history_without_a_safe_action_is_refused():
 def test_a_risk_is_a_small_probability(risk):
     with pytest.raises(ValueError, match="risk is a probability"):
         tb.SafeUCB(risk)
+
+
+def test_a_start_that_is_not_on_offer_is_not_replaced_by_any_arm():
+    arms = tb.Arms(np.linspace(0, 1, 21))
+    bandit = tb.Bandit(arms, tb.SafeUCB(), outcomes=GOALS, design=tb.designs.Given([2]))
+    with pytest.raises(ValueError, match="known to be safe"):
+        bandit.ask(available=[19, 20])
+    assert bandit.ask(available=[2, 20]).arm == 2
+
+
+def test_a_start_that_breaks_the_limit_is_not_repeated():
+    bandit = tb.Bandit(SQUARE, tb.SafeUCB(), outcomes=GOALS, design=tb.designs.Given([[0.5, 0.5]]))
+    bandit.tell(bandit.ask(), {"gain": 0.0, "load": 3.0})
+    with pytest.raises(ValueError, match="have not broken a limit"):
+        bandit.ask()
+
+
+def test_generous_bounds_do_not_make_the_first_steps_long():
+    def f(x):
+        return {"gain": x.sum(-1), "load": x[..., 0] ** 2 + x[..., 1] / 2}
+
+    env = tb.Env(f, tb.Box([0, 0], [100, 1]), outcomes=GOALS)
+    run = tb.simulate(env, tb.SafeUCB(), 4, 35, design=tb.designs.Given([[0.2, 0.2]]), **QUIET)
+    assert run.values["load"].max() < 1.5
+    assert run.values["gain"].amax(1).min() > 0.9

@@ -171,13 +171,18 @@ class Engine:
         pending: Sequence[Data] = (),
         context: Context = None,
         available: Available = None,
+        may_wait: bool = False,
     ) -> tuple[State, Actions]:
-        """`pending` holds a row for each action whose reward is still to come."""
-        if self.in_design(state):
+        """`pending` holds a row for each action whose reward is still to come.
+
+        If it `may_wait` for the device, a policy can raise an error about what it has seen.
+        """
+        # A design would give way to any arm that is on offer, safe or not.
+        if self.in_design(state) and not (self.policy.is_safe and available is not None):
             actions = self.plan[self._turn(state)](self._round(state, pending, context, available))
             return replace(state, asked=state.asked + 1, rounds=state.rounds + 1), actions
         state = self._prepared(state, pending)
-        round = self._round(state, pending, context, available)
+        round = self._round(state, pending, context, available, may_wait)
         posterior = round.posterior if self.policy.uses_model else cast(Posterior, _Unfitted())
         actions = self.policy.choose(posterior, round)
         if not isinstance(actions, Actions) or (
@@ -355,7 +360,12 @@ class Engine:
         return replace(state, model=model, waiting=(), counts=0, fantasy=fantasy)
 
     def _round(
-        self, state: State, pending: Sequence[Data], context: Context, available: Available = None
+        self,
+        state: State,
+        pending: Sequence[Data],
+        context: Context,
+        available: Available = None,
+        may_wait: bool = False,
     ) -> Round:
         t, maximizer = state.rounds + 1, self.policy.maximizer
         posterior = state.model.posterior if state.fantasy is None else state.fantasy.posterior
@@ -381,6 +391,7 @@ class Engine:
             context,
             lagging=not self.policy.uses_model,
             available=available,
+            may_wait=may_wait,
         )
         if not (self.policy.is_safe and self.plan):
             return round

@@ -239,7 +239,8 @@ class Warp(Standardize):
         """`rewards` run from the best down, and `middle` is the median's place among them."""
         best, n = rewards[:, :1], rewards.shape[1]
         distances = best - rewards
-        active = distances[:, -1:] > 0 if chance is None else (distances[:, -1:] > 0) & ~chance
+        active = self._is_compressible(distances)
+        active = active if chance is None else active & ~chance
         has_cliffs = active if self.cliffs else active & False
         levels = self._levels(distances, best)
         ratios = kept(levels, levels > 0, torch.nan).log().diff(dim=1).nan_to_num(0.0)
@@ -262,6 +263,9 @@ class Warp(Standardize):
             width,
             active * -float(self.logarithm) / width,
         )
+
+    def _is_compressible(self, distances: Values) -> Bool[Tensor, "B 1"]:
+        return distances[:, -1:] > 0
 
     def _levels(self, distances: Values, best: Column) -> Values:
         """The distances from the best reward between which cliffs are looked for."""
@@ -297,6 +301,11 @@ class AroundLimit(Warp):
             least_noise=None if scaling.least_noise is None else scaling.least_noise / squares,
         )
         return targets._replace(scaling=scaling).of(rows)
+
+    def _is_compressible(self, distances: Values) -> Bool[Tensor, "B 1"]:
+        """Not flags, counts or amounts that are often 0: their mean is made of the bad readings."""
+        second = distances[:, :2].amax(1, keepdim=True)
+        return (second > 0) & (second < distances[:, -1:])
 
     def _levels(self, distances: Values, best: Column) -> Values:
         return distances.maximum(best - self.limit)

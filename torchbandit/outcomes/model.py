@@ -179,6 +179,9 @@ class Predictors(NamedTuple):
             pair for pair in zip(self.posterior.groups, self.parts, strict=True) if pair[0].limits
         ]
         for (group, part), threshold in zip(parts, self.posterior.thresholds, strict=True):
+            # Under noise, a compressed reading's mean is better than the real one's.
+            own = part.posterior
+            threshold = threshold + (threshold - own.value_of(own.reward_at(threshold))).relu()
             each = part.chance_above(group.folded(x), group.folded(context), now, threshold)
             chance = chance * group.unfolded(each).prod(1)
         return chance

@@ -31,7 +31,7 @@ Scorer = Callable[[Group, Posterior], Score]
 REFERENCE_SHARE, REFERENCE_MARGINS = 0.1, (0.3, 0.3, 3.0)
 # In standard deviations, the benefit of doubt that constraints get in most rounds, and in the
 # OPTIMISTIC_ROUNDS · √t of the first t that look for new feasible actions.
-CAUTION, OPTIMISM, OPTIMISTIC_ROUNDS = -1.0, 2.0, 2.0
+CAUTION, OPTIMISM, OPTIMISTIC_ROUNDS = -1.5, 2.0, 1.0
 # Its multiples cover the unit interval evenly.
 GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -55,6 +55,11 @@ class Posteriors:
 
     def of(self, parts: tuple[Posterior, ...]) -> "Posteriors":
         return replace(self, parts=parts)
+
+    @property
+    def settled(self) -> "Posteriors":
+        """Without the pending actions."""
+        return self if self.told is None else replace(self, parts=self.told, told=None)
 
     def __getitem__(self, name: str) -> Posterior:
         number, problems = locate(self.outcomes, self.groups, name)
@@ -113,12 +118,16 @@ class Posteriors:
         return ~((self._violation == 0) & self.rows.present).any(1, keepdim=True)
 
     def drawn(self, draw: Callable[[Posterior, Stream], Score], stream: Stream) -> Constrained:
-        """The merit of an independent random function for each outcome."""
+        """The merit of an independent random function for each outcome.
+
+        A drawn limit is broken half of the time, so only the optimistic rounds use one.
+        """
 
         def own(group: Group, part: Posterior) -> Score:
             return draw(part, stream.child(group.label).folded(group.size))
 
-        return self.constrained(own, own)
+        hopeful = is_among_few(self.now, OPTIMISTIC_ROUNDS)
+        return self.constrained(own, own if hopeful else self._limits(CAUTION))
 
     def stacked(self, scorer: Scorer, limits: bool, settled: bool = False) -> Stacked:
         """Of the objectives or the `limits`. If `settled`, pending actions have shown nothing."""
@@ -235,6 +244,12 @@ class Posteriors:
     @property
     def learns(self) -> bool:
         return any(part.learns for part in self.parts)
+
+    @property
+    def takes_short_steps(self) -> bool:
+        """Whether limits that must not be broken are known only to a learned model."""
+        pairs = zip(self.groups, self.parts, strict=True)
+        return self.cautious and any(part.learns for group, part in pairs if group.limits)
 
     @property
     def models_counts(self) -> bool:

@@ -13,6 +13,7 @@ from torchbandit.outcomes.model import Predictors
 from torchbandit.outcomes.pareto import non_dominated
 from torchbandit.outcomes.posterior import REFERENCE_MARGINS, Posteriors, bound_of
 from torchbandit.score import Points
+from torchbandit.search.reach import within_reach
 from torchbandit.search.recommend import may_recommend, with_rows
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Actions, point_key
@@ -43,7 +44,9 @@ def recommend(round: Round, predictors: Predictors, confidence: float) -> Action
         score = posterior.constrained(bound_of(0.0), bound_of(-max(z, 0.1) * margin))
         # No later round will finish this climb.
         score.gain, score.patience = gain, 3
-        tops.append(replace(round, failures=None).maximize(score).as_row())
+        own, short = replace(round, failures=None), posterior.takes_short_steps
+        top = within_reach(score, own, posterior.rows) if short else own.maximize(score)
+        tops.append(top.as_row())
     actions = with_rows(tops, posterior.rows)
     allowed = may_recommend(round, actions) & _is_tame(posterior, actions.x)
     chance = predictors.feasibility(actions.x, round.context, round.t)

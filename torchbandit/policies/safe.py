@@ -14,6 +14,7 @@ from torchbandit.outcomes.merit import Constrained, Gain
 from torchbandit.outcomes.posterior import Posteriors, bound_of, is_among_few
 from torchbandit.policies.ucb import UCB
 from torchbandit.protocols import Posterior
+from torchbandit.search.reach import within_reach
 from torchbandit.search.recommend import in_space, with_rows
 from torchbandit.search.round import Round
 from torchbandit.spaces.base import Actions
@@ -24,6 +25,8 @@ WIDENING = 5.0
 # A learned model's error is taken as Student's t. Its degrees of freedom rise evenly over so many
 # readings and then stay, since it is asked about the edge of its data, where the kernel fits worst.
 FIRST_DOF, LAST_DOF, READINGS = 2.0, 4.0, 16
+# A given point is no longer taken as safe when it is this many standard deviations past a limit.
+REFUTED = 2.0
 
 
 @dataclass(frozen=True, init=False)
@@ -70,17 +73,21 @@ class SafeUCB(UCB):
         return Constrained(bounds, own.gain, slack, strict=True)
 
     def choose(self, posterior: Posterior, round: Round) -> Actions:
-        score, rows = self.score(posterior, round), posterior.rows
+        own, score = _checked(posterior), self.score(posterior, round)
         assert score.slack is not None
-        found = round.maximize(score).as_row()
-        actions = with_rows([found] if round.safe is None else [found, round.safe], rows)
+        rows = own.settled.rows
+        found = within_reach(score, round, rows) if own.takes_short_steps else round.maximize(score)
+        given = [] if round.safe is None else [round.safe]
+        actions = with_rows([found.as_row(), *given], rows)
         slack = score.slack(actions.x).amin(1)
         # The search's own find comes first if it is safe, and is otherwise never played.
         slack[:, 0] = torch.where(slack[:, 0] >= 0, torch.inf, -torch.inf)
         again = replace(round, barred=None)
         allowed = in_space(round, actions, rows) & ~again.allowed(actions, slack).isneginf()
-        if round.available is not None or round.safe is None:
-            _require_any(allowed & ((slack >= 0) | _vouched(_checked(posterior), round, actions)))
+        safe = allowed & ((slack >= 0) | _vouched(own, actions, rows.n))
+        if round.may_wait or round.safe is None:
+            _require_any(safe)
+        allowed = safe.where(safe.any(1, keepdim=True), allowed)
         return again.pick(actions, kept(slack, allowed, -torch.inf), cautious=False)
 
 
@@ -91,21 +98,25 @@ def _quantiles(share: float, device: torch.device) -> Float[Tensor, " readings"]
         return torch.from_numpy(stdtrit(dof, share)).to(device)
 
 
-def _vouched(posterior: Posteriors, round: Round, actions: Actions) -> Bool[Tensor, "B m"]:
-    """Of the search's find, the user's safe points and the rows: those known to be safe."""
-    slack = posterior.slack(bound_of(0.0), settled=True)
-    assert slack is not None
-    vouched = slack(actions.x).amin(1) > 0
+def _vouched(posterior: Posteriors, actions: Actions, rows: int) -> Bool[Tensor, "B m"]:
+    """The user's safe points, unless readings refute them, and the rows that seem safe."""
+
+    def holds(alpha: float) -> Bool[Tensor, "B m"]:
+        slack = posterior.slack(bound_of(alpha), settled=True)
+        assert slack is not None
+        return slack(actions.x).amin(1) > 0
+
+    vouched = torch.cat([holds(REFUTED)[:, :-rows], holds(0.0)[:, -rows:]], 1)
     vouched[:, 0] = False
-    vouched[:, 1 : actions.x.shape[1] - posterior.rows.n] = True
     return vouched
 
 
 def _require_any(safe: Bool[Tensor, "B m"]) -> None:
     if not safe.any(1).all():
         raise ValueError(
-            "no action that can be played is known to be safe: give SafeUCB safe points with "
-            "design=tb.designs.Given(points), or observe one that keeps every limit"
+            "no action that can be played is known to be safe: SafeUCB needs a point from "
+            "design=tb.designs.Given(points) whose readings have not broken a limit, or an "
+            "observed one that keeps every limit"
         )
 
 

@@ -53,6 +53,8 @@ class Round:
     available: Bool[Tensor, "B M"] | None = None
     # For a safe policy, the actions that the user vouches for.
     safe: Actions | None = None
+    # Whether reading a tensor on the host is cheap enough, as it is not in a simulation.
+    may_wait: bool = False
 
     @property
     def bars_any(self) -> bool:
