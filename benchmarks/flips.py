@@ -42,6 +42,10 @@ def space(folder: Path) -> Readable:
     return next(folder.rglob("_space.safetensors")), store.makers(store.keys[0])["space"]
 
 
+def manifest(folder: Path) -> Readable:
+    return _study(folder, "manifest.json"), partial(Store, folder)
+
+
 def bandit(folder: Path) -> Readable:
     own = tb.Bandit(tb.Box([0], [1]))
     own.tell(own.ask(), 1.0)
@@ -56,7 +60,7 @@ def ab_test(folder: Path) -> Readable:
     return path, partial(ab_file.read, path)
 
 
-FILES = {own.__name__: own for own in (shard, arms, state, space, bandit, ab_test)}
+FILES = {own.__name__: own for own in (shard, arms, state, space, manifest, bandit, ab_test)}
 
 
 class Report(NamedTuple):

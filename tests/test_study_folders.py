@@ -166,7 +166,9 @@ def test_different_settings_are_refused_and_nothing_changes(finished, changes, r
 def test_another_device_or_release_may_read_but_not_add(finished, tmp_path, change, reason):
     folder = shutil.copytree(finished, tmp_path / "copy")
     manifest = folder / "manifest.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    content = json.loads(manifest.read_text()) | change
+    del content["crc32"]
+    manifest.write_text(json.dumps(content))
     assert run(folder, device="cpu").finished
     with pytest.raises(ValueError, match=reason):
         run(folder, problems=9, device="cpu")
@@ -193,6 +195,7 @@ def test_damaged_and_foreign_folders_get_clear_errors(finished, tmp_path):
             tb.load_study(folder)
     for text, message in {
         manifest.read_text().replace('"version": 2', '"version": 3'): "upgrade",
+        manifest.read_text().replace('"seed": 0', '"seed": 1'): "does not match its checksum",
         manifest.read_text()[:50]: "is damaged",
         '{"name": "a web app"}': "not the manifest",
     }.items():

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import sys
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -33,6 +34,7 @@ from torchbandit.tensors import as_count
 
 FORMAT, VERSION = "torchbandit study", 2
 MANIFEST = "manifest.json"
+MANIFEST_KEYS = {"format", "version", "settings", "device", "versions", "environments"}
 
 
 def load_study(folder: FilePath, rounds: int | None = None) -> Study:
@@ -170,7 +172,7 @@ class Store:
         horizons.append(rounds)
 
     def write_plan(self, env_infos: dict[str, EnvInfo], spaces: dict[str, Domain]) -> None:
-        text = json.dumps(self.manifest, indent=1) + "\n"
+        text = json.dumps(self.manifest | {"crc32": _checksum(self.manifest)}, indent=1) + "\n"
         write_atomically(self.path / MANIFEST, text.encode())
         for name, env_info in env_infos.items():
             # Parquet readers pass over names that begin with an underscore.
@@ -206,11 +208,15 @@ class Store:
             raise ValueError(f"{path} is damaged: {error}") from None
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             raise ValueError(f"{path} is not the manifest of a torchbandit study")
-        if manifest["version"] > VERSION:
+        if manifest.get("version", 0) > VERSION:
             raise ValueError(
                 f"{path} has format version {manifest['version']}, and this torchbandit reads up "
                 f"to {VERSION}; upgrade it"
             )
+        # Older manifests have no checksum. One whose name is damaged shows as an unknown key.
+        stored = manifest.pop("crc32", None)
+        if manifest.keys() != MANIFEST_KEYS or stored not in (None, _checksum(manifest)):
+            raise ValueError(f"{path} is damaged: its content does not match its checksum")
         return manifest
 
     def _folder(self, *names: str) -> Path:
@@ -227,6 +233,10 @@ def file_name(name: str) -> str:
     """Safe on any file system, and different for different names."""
     words = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:40]
     return f"{words or 'name'}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def _checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest).encode())
 
 
 def _numbers(problems: range) -> str:
