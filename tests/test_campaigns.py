@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tomllib
+import zipfile
 from itertools import product
 from pathlib import Path
 
@@ -284,15 +285,108 @@ def test_a_workbook_reads_as_its_csv_does():
     pd.testing.assert_frame_equal(found.settings, suggest().settings)
 
 
+def workbook(name, **cells):
+    pd.read_csv(io.StringIO(TABLE)).to_excel(name, index=False)
+    book = openpyxl.load_workbook(name)
+    for address, (value, form) in cells.items():
+        book.active[address], book.active[address].number_format = value, form
+    book.save(name)
+    return Path(name)
+
+
+def with_saved_value(path, xml):
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name).decode() for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, text in parts.items():
+            archive.writestr(name, re.sub(r'<c r="E3".*?</c>', f'<c r="E3"{xml}</c>', text))
+    return path
+
+
+def test_a_formula_counts_only_with_a_saved_value():
+    path = workbook("r.xlsx", E3=("=B3*2", "General"), G3=("=B3", "General"))
+    for xml in ("><f>B3*2</f><v/>", "><f>B3*2</f><v>0</v>"):
+        with pytest.raises(ValueError, match="'yield', row 3: the formula in cell E3 has no saved"):
+            suggest(with_saved_value(path, xml))
+    with pytest.raises(ValueError, match="cell E3 has no saved"):
+        tb.envs.Table(path, reward="yield", features=["heat"])
+    assert "to 120" in str(suggest(with_saved_value(path, "><f>B3*2</f><v>120</v>"), count=0))
+    assert "1 pending" in str(suggest(with_saved_value(path, ' t="str"><f>""</f><v/>'), count=0))
+
+
+def test_a_percent_format_has_two_readings_unless_it_is_only_a_label():
+    with pytest.raises(ValueError, match=r"'impurity', row 4: '0.9%' .* may mean 5 or 0.05"):
+        suggest(workbook("r.xlsx", F4=(0.009, "0.00%")), LIMITED)
+    assert "0.1 to 0.9" in str(suggest(workbook("r.xlsx", F4=(0.9, '0.0"%"')), LIMITED, 0))
+
+
+@pytest.mark.parametrize("address", ["B2", "E2"])
+@pytest.mark.parametrize("entry", ["value", "comment"])
+def test_a_workbook_with_a_formula_or_a_comment_is_never_replaced(address, entry):
+    suggest(TABLE.split("\n")[0], out="next.xlsx")
+    book = openpyxl.load_workbook("next.xlsx")
+    added = "=12/20" if entry == "value" else openpyxl.comments.Comment("63", "me")
+    setattr(book.active[address], entry, added)
+    book.save("next.xlsx")
+    with pytest.raises(FileExistsError, match="more than suggestions"):
+        suggest(out="next.xlsx", overwrite=True)
+
+
+def test_a_plate_is_replaced_only_once_its_rows_are_kept_elsewhere():
+    for _ in range(2):
+        suggest(out="next.csv")
+    header, first, second = (plate := Path("next.csv").read_text()).splitlines()
+    with pytest.raises(FileExistsError, match=r"its row 3 is not in the table.*--overwrite"):
+        suggest(f"{TABLE}{first}\n", out="next.csv", seed=1)
+    with pytest.raises(ValueError, match="nothing to write"):
+        suggest(count=0, out="next.csv")
+    assert Path("next.csv").read_text() == plate
+    suggest(f"{TABLE}{first}\n{second}\n", out="next.csv")
+    assert first not in Path("next.csv").read_text()
+    for plan in ("heat,conc,solvent\n33,1,DMF\n", "heat,conc,solvent\nrt,1,DMF\n", header + ",who"):
+        Path("plan.csv").write_text(plan)
+        with pytest.raises(FileExistsError, match="is not in the table"):
+            suggest(None, out="plan.csv")
+        assert Path("plan.csv").read_text() == plan
+    words = "suggest campaign.toml --out plan.csv --overwrite"
+    assert CliRunner().invoke(app, words.split()).exit_code == 0
+    assert len(pd.read_csv("plan.csv")) == 1
+
+
+def test_a_missing_table_beside_a_namesake_is_a_typo():
+    Path("data").mkdir()
+    Path("data/results.csv").write_text(TABLE)
+    for name in ("data/reslts.csv", "data/results.xlsx", "data/results", "dta/results.csv"):
+        with pytest.raises(FileNotFoundError, match=r"did you mean data.results\.csv"):
+            suggest(Path(name))
+    for name in ("data/screen.csv", "campaign.csv", "plate.csv", "plate.csv"):
+        assert "missing or empty" in str(suggest(Path(name), out="plate1.csv"))
+
+
+def test_messages_name_the_remedy():
+    for last in ("", "[table]\n", '[[forbid]]\nsolvent = "DMF"\n'):
+        with pytest.raises(ValueError, match=r"seed stands under .* Move it to the top"):
+            suggest(campaign=f"{CAMPAIGN}{last}seed = 3")
+    with pytest.raises(ValueError, match='encoding = "cp1252"'):
+        suggest(TABLE.replace("cloudy", "trüb").encode("cp1252"))
+    book = openpyxl.load_workbook(workbook("r.xlsx"))
+    book.copy_worksheet(book.active)
+    book.save("r.xlsx")
+    with pytest.raises(ValueError, match='sheet = "Sheet1"'):
+        suggest(Path("r.xlsx"))
+    table = "sep=;\n" + TABLE.replace(",", ";").replace("48", "nan")
+    assert "4 done, 1 pending" in str(suggest(table, count=0))
+
+
 def test_only_untouched_suggestions_are_replaced():
     suggest(out="next.csv")
-    suggest(count=1, out="next.csv")
+    suggest(count=1, out="next.csv", overwrite=True)
     header, row = Path("next.csv").read_text().splitlines()
     Path("link.csv").symlink_to("results.csv")
     for content in (f"{header}\n{row}mine\n", f"{header}\n{row[:-2]}5,,\n", "a,b\n1,2\n", "Dear"):
         Path("next.csv").write_text(content)
         with pytest.raises(FileExistsError, match="more than suggestions"):
-            suggest(out="next.csv")
+            suggest(out="next.csv", overwrite=True)
         assert Path("next.csv").read_text() == content
     with pytest.raises(FileExistsError, match="is the table of results"):
         suggest(f"{header}\n{row}\n", out="link.csv")

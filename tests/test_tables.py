@@ -289,7 +289,7 @@ def test_workbooks(tmp_path):
     table = read_sheets(about=pd.DataFrame({"text": ["hello"] * 20}), plate=frame)
     assert table.arms.values.tolist() == [["NA", 1.125], ["b", 2]]
     assert (table.rewards.tolist(), table.skipped) == ([1.234, 5], 1)
-    with pytest.raises(ValueError, match="'y', row 5: '#ERROR!'"):
+    with pytest.raises(ValueError, match="'y', row 5: '#DIV/0!'"):
         read_sheets(plate=frame.assign(y=[1, "#DIV/0!", 3]))
     with pytest.raises(ValueError, match=r"row 5: '1\.200' may have a decimal mark"):
         read_sheets(plate=frame.assign(x=[1, 2, 2], y=[950, "1.200", 3]))

@@ -62,6 +62,11 @@ class Campaign:
         """The parameters, and then the contexts."""
         return self.space.parameters | (self.contexts.parameters if self.contexts else {})
 
+    @property
+    def labels(self) -> list[Any]:
+        """The options of every parameter and context."""
+        return [own for kind in self.settings.values() for own in getattr(kind, "options", ())]
+
     @cached_property
     def whole(self) -> set[str]:
         """The parameters whose every value is a whole number."""
@@ -105,6 +110,7 @@ def _campaign(entries: dict[str, Any]) -> Campaign:
     ):
         if not entries.get(section):
             raise ValueError(f"the campaign needs [{section}], with a line such as {example}")
+    _refuse_late_keys(entries)
     seen: dict[str, str] = {}
     for section in ("parameters", "contexts", "outcomes"):
         for name in entries.get(section, {}):
@@ -133,6 +139,18 @@ def _campaign(entries: dict[str, Any]) -> Campaign:
         entries.get("repeats", False),
         _table_options(entries.get("table", {})),
     )
+
+
+def _refuse_late_keys(entries: dict[str, Any]) -> None:
+    """In TOML, a line at the end of the file belongs to the last heading."""
+    for section, own in entries.items():
+        last = own[-1] if isinstance(own, list) and own else own
+        for key in ("seed", "repeats") if isinstance(last, dict) else ():
+            is_parameter = isinstance(entries["parameters"].get(key), dict | list)
+            if isinstance(last.get(key), int) and not is_parameter:
+                raise ValueError(
+                    f"{key} stands under [{section}]. Move it to the top, above the first heading."
+                )
 
 
 def _space(entries: dict[str, Any], section: str) -> Space:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +11,22 @@ import numpy as np
 import pandas as pd
 
 from torchbandit.campaigns.campaign import Campaign, errors_in, is_number
-from torchbandit.files import FilePath
+from torchbandit.files import FilePath, located
 from torchbandit.spaces.columns import (
     as_text,
     cell_error,
     loose,
     read_numbers,
     require_complete,
-    tidy,
 )
 from torchbandit.spaces.parameters import Choice, Parameter
+from torchbandit.tables.files import DELIMITED, WORKBOOKS
 from torchbandit.tables.measurements import read_outcome, refuse_totals
 from torchbandit.tables.sheet import DONE, Sheet, nearest, read_sheet, status
 
 Setting = dict[str, Any]
+# By difflib's ratio. One slip in a name of four letters reaches it.
+LEAST_LIKENESS = 0.75
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,22 +50,18 @@ def read_results(campaign: Campaign, table: pd.DataFrame | FilePath | None) -> R
     """A table that does not exist yet has no rows."""
     names, options = [*campaign.settings, *campaign.measured], dict(campaign.table_options)
     path = None if table is None or isinstance(table, pd.DataFrame) else Path(table).expanduser()
-    decimal, notes = options.pop("decimal", None), []
+    options.pop("decimal", None)
+    notes: list[str] = []
     if not (path.exists() and path.stat().st_size if path else len(getattr(table, "columns", ()))):
         table, notes = pd.DataFrame(columns=names), ["The file is missing or empty."] * bool(path)
     with errors_in(path or "The table"):
-        labels = [o for kind in campaign.settings.values() for o in getattr(kind, "options", ())]
-        sheet = read_sheet(table, [*campaign.measured, *campaign.settings], labels, **options)
-        found = list(map(sheet.find, names))
+        known = [*campaign.measured, *campaign.settings]
+        sheet = read_sheet(table, known, campaign.labels, **options)
+        sheet.require_calculated(found := list(map(sheet.find, names)))
         cells = sheet.cells[found].set_axis(names, axis=1)
         used = cells.apply(as_text).ne("").any(axis=1).to_numpy()
         notes += [f"Rows without settings or results: {(~used).sum()}."] * (not used.all())
-        numeric = [
-            column
-            for name, column in zip(names, found, strict=True)
-            if all(map(is_number, getattr(campaign.settings.get(name), "options", ())))
-        ]
-        decimal, cells = sheet.decimal(numeric, [], decimal), cells[used]
+        decimal, cells = decimal_of(sheet, campaign, names), cells[used]
         states = pd.DataFrame({name: status(cells[name]) for name in campaign.measured})
         values = pd.DataFrame(
             {n: read_outcome(cells[n], states[n] == DONE, decimal) for n in states}
@@ -71,6 +70,34 @@ def read_results(campaign: Campaign, table: pd.DataFrame | FilePath | None) -> R
             _refuse_totals(sheet.cells.iloc[used, 0], values.iloc[:, 0])
         settings = read_settings(campaign.settings, cells, decimal, notes)
     return Results(path, sheet, decimal, settings, values, states, sheet.notes + notes)
+
+
+def refuse_mistyped(table: FilePath, out: FilePath | None) -> None:
+    """A missing table starts a campaign, unless one with nearly its name is there."""
+    if (path := Path(table).expanduser()).exists():
+        return
+    missing = next(own for own in (path, *path.parents) if own.parent.exists())
+
+    def likeness(other: Path) -> float:
+        return SequenceMatcher(None, missing.stem.casefold(), other.stem.casefold()).ratio()
+
+    for other in sorted(missing.parent.glob("*"), key=likeness, reverse=True):
+        meant = other / path.relative_to(missing)
+        if likeness(other) < LEAST_LIKENESS:
+            return
+        is_table = meant.suffix.lower() in DELIMITED + WORKBOOKS and meant.is_file()
+        if is_table and meant.stat().st_size and not (out and located(out) == located(meant)):
+            raise FileNotFoundError(
+                f"there is no {path}; did you mean {meant}? To start a new campaign, leave out "
+                "the table, or create it as an empty file."
+            )
+
+
+def decimal_of(sheet: Sheet, campaign: Campaign, names: list[str]) -> str:
+    """The mark that the campaign gives, or else that the numbers in these columns show."""
+    options = {name: getattr(campaign.settings.get(name), "options", ()) for name in names}
+    numeric = [sheet.find(name) for name in names if all(map(is_number, options[name]))]
+    return sheet.decimal(numeric, [], campaign.table_options.get("decimal"))
 
 
 def read_settings(
@@ -142,9 +169,9 @@ def _option(choice: Choice, cell: pd.Series, decimal: str, notes: list[str]) -> 
     text, labels = cell.iloc[0], [own for own in choice.options if not is_number(own)]
     # An apostrophe keeps a spreadsheet from running a label as a formula.
     for written in (text, text.removeprefix("'")):
-        for label in labels:
-            if tidy(label) == tidy(written):
-                return label
+        for place in choice.written_as(written):
+            if not is_number(choice.options[place]):
+                return choice.options[place]
     if len(labels) < len(choice.options) and (not labels or any(map(str.isdigit, text))):
         require_complete(numbers := read_numbers(cell, decimal))
         number = numbers.tolist()[0]

@@ -12,8 +12,14 @@ from torchbandit.campaigns.best import as_table, best_rows
 from torchbandit.campaigns.campaign import Campaign, read_campaign
 from torchbandit.campaigns.learner import Learner
 from torchbandit.campaigns.plate import next_plate
-from torchbandit.campaigns.results import Setting, read_results, read_settings, records
-from torchbandit.campaigns.writing import require_expendable, write_rows
+from torchbandit.campaigns.results import (
+    Setting,
+    read_results,
+    read_settings,
+    records,
+    refuse_mistyped,
+)
+from torchbandit.campaigns.writing import earlier_plate, write_rows
 from torchbandit.configs import check_known
 from torchbandit.files import FilePath
 from torchbandit.live.bandit import Bandit
@@ -56,6 +62,7 @@ def suggest(
     *,
     context: Mapping[str, Any] | None = None,
     out: FilePath | None = None,
+    overwrite: bool = False,
     seed: int | None = None,
 ) -> Suggestions:
     """Suggest the next experiments. The same arguments give the same suggestions.
@@ -68,18 +75,25 @@ def suggest(
         count: How many experiments, up to 1,536.
         context: Where the campaign has contexts, their values in the coming experiments.
         out: A .csv, .tsv, .txt or .xlsx file for the suggestions, in the table's own columns.
+        overwrite: Whether `out` may replace settings that are not in the table. A file that holds
+            results or notes is never replaced.
         seed: In place of the campaign's own.
 
     Raises:
         ValueError: The campaign or the table has a mistake, whose place the message names.
-        FileExistsError: `out` holds something other than earlier suggestions.
+        FileExistsError: `out` holds something that would be lost.
+        FileNotFoundError: The table is missing, and a file with nearly its name is there.
     """
     if (count := as_count(count, "count", least=0)) > MOST_SUGGESTIONS:
         raise ValueError(f"count is {count:,}, and the limit is {MOST_SUGGESTIONS:,}")
+    if out is not None and not count:
+        raise ValueError(f"count is 0, so there is nothing to write to {out}")
     plan = read_campaign(campaign)
+    if not (table is None or isinstance(table, pd.DataFrame)):
+        refuse_mistyped(table, out)
     results, coming = read_results(plan, table), _context(plan, context or {})
     if out is not None:
-        require_expendable(out, plan, results)
+        earlier_plate(out, plan, results)
     learner = Learner(plan, results, coming, count, plan.seed if seed is None else seed)
     points = records(results.settings[plan.space.names])
     flaws = pd.Series(map(plan.space.why_not, points), results.settings.index, object)
@@ -91,7 +105,7 @@ def suggest(
     predicted = learner.has_results and plate
     expected = learner.expected(plate) if predicted else pd.DataFrame(index=settings.index)
     if out is not None:
-        write_rows(out, settings, plan, results)
+        write_rows(out, settings, plan, results, overwrite)
     sections = [
         report.reading(plan, results, learner.states, flaws.dropna()),
         report.best_so_far(plan, results, best, coming) if learner.has_results else "",

@@ -174,6 +174,9 @@ def suggest(
     out: Annotated[
         Path | None, Option(help="A .csv or .xlsx file for them, in the table's own columns.")
     ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Let --out replace settings that are not in the table.")
+    ] = False,
     context: Annotated[
         list[str] | None, Option(help="NAME=VALUE, once for each of the campaign's contexts.")
     ] = None,
@@ -184,7 +187,7 @@ def suggest(
         with _without_garbage_collection():
             from torchbandit.cli.suggest import run
 
-        run(campaign, table, count, context or [], out, seed)
+        run(campaign, table, count, context or [], out, overwrite, seed)
 
 
 @contextmanager

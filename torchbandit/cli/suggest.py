@@ -14,6 +14,7 @@ def run(
     count: int,
     contexts: list[str],
     out: Path | None,
+    overwrite: bool,
     seed: int | None,
 ) -> None:
     # One small problem gains nothing from threads, and their number could change the last bits.
@@ -21,6 +22,8 @@ def run(
     for text in (text for text in contexts if "=" not in text):
         raise ValueError(f"--context takes NAME=VALUE, not {text!r}")
     context = {name.strip(): value for name, _, value in (text.partition("=") for text in contexts)}
-    typer.echo(suggest(campaign, table, count, context=context, out=out, seed=seed))
+    typer.echo(
+        suggest(campaign, table, count, context=context, out=out, overwrite=overwrite, seed=seed)
+    )
     if out is not None:
         typer.echo(f"\nSaved in {out}. Add these rows to the table, and fill in their results.")

@@ -115,6 +115,8 @@ def read_numbers(column: pd.Series, decimal: str = ".", advice: str = "") -> pd.
     readable = text.str.fullmatch(f"(?:{NUMBER})?".replace(r"\.", f"[{decimal}]"), case=False)
     if not readable.all():
         example = f"1200{decimal}5"
+        if text[~readable].iloc[0].endswith("%"):
+            advice = " 5% may mean 5 or 0.05, so take away the sign or the cells' percent format."
         raise cell_error(column, ~readable, f"is not a plain number such as {example}.{advice}")
     text = text.str.replace(decimal, ".").mask(text == "", "nan")
     return text.astype("float64[pyarrow]").astype("float64")

@@ -1,10 +1,12 @@
 """Points that come by name: as `trial.params`, a list of those, a DataFrame or one of its rows."""
 
-import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from torchbandit.spaces.columns import require_distinct
+
+# A NaN that is told from a blank cell by its identity.
+ABSENT = float("nan")
 
 
 def by_name(
@@ -12,12 +14,12 @@ def by_name(
 ) -> dict[Hashable, Any] | None:
     """A column of values for each name, or None if `x` is plain numbers.
 
-    An `optional` name has NaN where it is absent.
+    An `optional` name is `ABSENT` where it is left out.
     """
     if hasattr(x, "columns"):
         require_distinct(list(x.columns))
         keys = _keys(x, names, optional).items()
-        return {name: x[key] if key in x else [math.nan] * len(x) for name, key in keys}
+        return {name: x[key] if key in x else [ABSENT] * len(x) for name, key in keys}
     is_row = hasattr(x, "keys") and all(
         isinstance(name, str) and (name in x or name in optional) for name in names
     )
@@ -25,7 +27,7 @@ def by_name(
     if not (is_row or _are_dicts(rows)):
         return None
     keyed = [(row, _keys(row, names, optional)) for row in rows]
-    return {name: [row.get(own[name], math.nan) for row, own in keyed] for name in names}
+    return {name: [row.get(own[name], ABSENT) for row, own in keyed] for name in names}
 
 
 def _are_dicts(rows: Any) -> bool:

@@ -1,6 +1,7 @@
 """The parameters of a mixed `Space`."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from decimal import Decimal
@@ -10,11 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from torchbandit.spaces.columns import NUMBER, tidy
 from torchbandit.tensors import as_scalar
 
 MOST_OPTIONS = 256
 # A number is taken for a level within this share of its size, and of the gap to the next level.
 ROUNDING, SHARE_OF_GAP = 1e-5, 1e-3
+# Options that pandas reads back from a file as NaN.
+READ_AS_BLANK = {"", "None", "NA", "N/A", "n/a", "#N/A", "<NA>", "nan", "NaN", "null", "NULL"}
 
 # For some other parameters, the values under which this one is active.
 When = Mapping[str, Any] | None
@@ -213,6 +217,11 @@ class Choice:
         try:
             return self.position_of(value)
         except ValueError:
+            if len(places := self.written_as(value)) == 1:
+                return places[0]
+            if places:
+                alike = [self.options[place] for place in places]
+                raise ValueError(f"{value!r} could be any of the options {alike}") from None
             if not (_is_number(value) and self.interpolates):
                 raise
         numbers, value = np.array(self.options, dtype=float), float(value)
@@ -230,6 +239,11 @@ class Choice:
         if _is_number(value) and (rounded := self._rounded(float(value))) is not None:
             return rounded
         raise ValueError(f"{value!r} is not a value of {self}")
+
+    def written_as(self, cell: Any) -> list[int]:
+        """The options that, once written to a table and read back, would give this cell."""
+        cell = as_scalar(cell)
+        return [place for place, own in enumerate(self.options) if _reads_as(tidy(own), cell)]
 
     def _rounded(self, value: float) -> int | None:
         numbered = [pair for pair in enumerate(self.options) if _is_number(pair[1])]
@@ -268,6 +282,17 @@ def _checked_when(when: Any) -> dict[str, list[Any]] | None:
 def _is_number(value: Any) -> bool:
     is_real = isinstance(value, Number) and not isinstance(value, bool)
     return is_real and abs(value) < 1e300
+
+
+def _reads_as(text: str, cell: Any) -> bool:
+    if isinstance(cell, str):
+        return text == tidy(cell)
+    if isinstance(cell, bool):
+        return text.lower() == str(cell).lower()
+    if isinstance(cell, float) and math.isnan(cell):
+        return text in READ_AS_BLANK
+    is_numeric = isinstance(cell, int | float) and re.fullmatch(NUMBER, text, re.IGNORECASE)
+    return bool(is_numeric and Decimal(text) == Decimal(str(cell)))
 
 
 def _equal(first: Any, second: Any) -> bool:

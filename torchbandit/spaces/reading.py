@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from torchbandit.spaces.base import Actions
-from torchbandit.spaces.named import by_name
+from torchbandit.spaces.named import ABSENT, by_name
 from torchbandit.spaces.parameters import ROUNDING, SHARE_OF_GAP, Choice, Int, Parameter
 from torchbandit.tensors import as_double
 
@@ -88,15 +88,17 @@ def as_columns(space: "Space", x: Float[np.ndarray, "n dimension"]) -> dict[str,
 
 
 def _numbers(name: str, kind: Parameter, values: Any) -> list[float]:
-    def number(value: Any) -> float:
+    def number(row: Any, value: Any) -> float:
         try:
-            return kind.from_python(value)
+            return math.nan if value is ABSENT else kind.from_python(value)
         except ValueError as error:
             if kind.when and _is_blank(value):
                 return math.nan
-            raise ValueError(f"{name} = {error}") from None
+            place = f", in row {row}" if len(values) > 1 else ""
+            raise ValueError(f"{name} = {error}{place}") from None
 
-    return list(map(number, values))
+    rows = values.index if hasattr(values, "iloc") else range(len(values))
+    return list(map(number, rows, values))
 
 
 def _is_blank(value: Any) -> bool:

@@ -94,6 +94,7 @@ def read_measurements(
         reasons = "".join(f" Column {name!r} is {why}." for name, why in left_out.items())
         raise ValueError(f"The table has no features beside the reward {reward!r}.{reasons}")
 
+    sheet.require_calculated(paid + used)
     decimal, cells = sheet.decimal(paid, used, decimal), cells[measured]
     rewards = [read_outcome(cells[name], done[name][measured], decimal) for name in paid]
     refuse_totals(cells[list(dict.fromkeys([*used, others[0]]))], rewards[0])

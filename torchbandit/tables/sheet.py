@@ -12,7 +12,7 @@ import pandas as pd
 
 from torchbandit.files import FilePath
 from torchbandit.spaces.columns import NUMBER, as_text, cell_error
-from torchbandit.tables.files import WORKBOOKS, Dialect, read_delimited, read_workbook
+from torchbandit.tables.files import UNSAVED, WORKBOOKS, Dialect, read_delimited, read_workbook
 
 DONE, PENDING, FAILED = "done", "pending", "failed"
 
@@ -37,6 +37,15 @@ class Sheet:
             problem = f"No column {wanted!r}. The columns are {names}.{nearest(wanted, names)}"
             raise ValueError(" ".join([problem, *self.notes]))
         return matches[0]
+
+    def require_calculated(self, names: list[str]) -> None:
+        """Refuse a workbook's formula that has no saved value, in these columns."""
+        for name, column in self.cells[names].select_dtypes("string").items():
+            for row, text in column[column.str.startswith(UNSAVED, na=False)].items():
+                raise ValueError(
+                    f"Column {name!r}, row {row}: the formula in cell {text.removeprefix(UNSAVED)} "
+                    "has no saved value. Open the workbook in a spreadsheet program, and save it."
+                )
 
     def decimal(self, numeric: list[str], others: list[str], given: str | None) -> str:
         """The mark that the `numeric` columns show or, as "64,32" may be a list, any column."""
@@ -100,7 +109,10 @@ def read_sheet(
     name = max(found, key=lambda name: (found[name][0], sheets[name].size))
     rows, (hits, start, named) = sheets[name], found[name]
     if hits and len(alike := [name for name in found if found[name][0] == hits]) > 1:
-        raise ValueError(f"The sheets {alike} all have these columns. Join them, or keep one.")
+        raise ValueError(
+            f"The sheets {alike} all have these columns. Join them, or keep one. A campaign can "
+            f'instead name one under [table], as in sheet = "{alike[0]}".'
+        )
     first = rows.iloc[start].dropna().tolist()
     header = first if named else [str(place + 1) for place in range(len(first))]
     cells = _aligned(rows.iloc[start + named :], len(first)).set_axis(_names(header), axis=1)
