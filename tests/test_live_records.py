@@ -184,3 +184,77 @@ def test_a_setting_off_the_grid_is_learned_where_it_is_and_uses_up_no_action():
     assert not told.exhausted
     told.ask()
     assert told.exhausted
+
+
+SHUFFLED = pd.DataFrame({"trial": [2, 0, 1], "y": [20.0, 0, 10], "heat": [42.0, 40, 41]})
+
+
+@pytest.mark.parametrize("outcomes", [None, {"y": tb.Maximize()}])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda name: SHUFFLED[["trial", name]],
+        lambda name: SHUFFLED[["trial", name]].rename(columns={"trial": "id"}),
+        lambda name: SHUFFLED.set_index("trial")[[name]],
+        lambda name: (
+            SHUFFLED.set_index("trial")[name] if name == "y" else SHUFFLED[["trial", name]]
+        ),
+        lambda name: {n: y if name == "y" else {name: 40 + n} for n, y in SHUFFLED.values[:, :2]},
+    ],
+)
+def test_entries_that_have_ids_are_matched_by_them(form, outcomes):
+    bandit = tb.Bandit(RECIPE, outcomes=outcomes)
+    plate = bandit.ask(3)
+    with pytest.raises(ValueError, match="trials"):
+        bandit.tell(plate[:2], form("y"))
+    bandit.tell(plate, form("y"), noise=form("y"))
+    bandit.correct(plate[::-1], x=form("heat"))
+    history = bandit.history()
+    assert history.iloc[:, -3:-1].values.tolist() == [[0, 0], [10, 10], [20, 20]]
+    assert history.heat.tolist() == [40, 41, 42]
+    assert history.turns.tolist() == [trial.params["turns"] for trial in plate]
+
+
+def test_entries_that_may_be_another_trials_are_refused():
+    bandit, rows = tb.Bandit(RECIPE), SHUFFLED.sort_values("y")
+    plate = bandit.ask(3)
+    for trials, rewards in ((plate, rows.y), (rows.trial, SHUFFLED.y)):
+        with pytest.raises(ValueError, match="may be in the order of the trials or not"):
+            bandit.tell(trials, rewards)
+    with pytest.raises(ValueError, match=r"for trial \[2\], not \[0\]"):
+        bandit.tell(plate[0], SHUFFLED[["trial", "y"]][:1])
+    with pytest.raises(ValueError, match="x has 'Turns'"):
+        bandit.tell(plate, [1, 2, 3], x=pd.DataFrame({"heat": [30] * 3, "Turns": 2}))
+    bandit.tell(rows.trial, rows.y)
+    assert bandit.history().reward.tolist() == [0, 10, 20]
+    fleet = tb.Bandit(SQUARE, problems=2)
+    with pytest.raises(ValueError, match=r"for problem \[1, 0\]"):
+        fleet.tell(fleet.ask(), pd.Series([1.0, 0], pd.Index([1, 0], name="problem")))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["sqrt", "log2", None],
+        ["None", "LiCl"],
+        ["1", "02"],
+        ["true", "false"],
+        [(64,), (64, 64)],
+        [0.1, 3, True, "auto"],
+    ],
+)
+def test_options_come_back_from_a_csv_file(options):
+    first, second = (tb.Bandit(tb.Space(m=tb.Choice(options))) for _ in range(2))
+    first.observe([{"m": own} for own in options], range(len(options)))
+    second.observe(pd.read_csv(io.StringIO(first.history().to_csv())))
+    pd.testing.assert_frame_equal(second.history(), first.history())
+
+
+def test_a_cell_that_fits_no_one_option_is_named():
+    size = tb.Choice([None, 2], when={"m": "07"})
+    bandit = tb.Bandit(tb.Space(m=tb.Choice(["7", "07", "a"]), size=size))
+    for cell, problem in ((7, "could be any of"), (math.nan, "is not a value")):
+        with pytest.raises(ValueError, match=f"m = {cell} {problem} .* in row 9"):
+            bandit.observe(pd.DataFrame({"m": ["a", cell]}, [8, 9]), [1, 2])
+    with pytest.raises(ValueError, match="size needs a value"):
+        bandit.observe([{"m": "07"}], [1])

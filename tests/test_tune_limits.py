@@ -27,10 +27,11 @@ def test_the_start_is_played_first_exactly_and_once(tmp_path):
         seen.append(params)
         return params["rate"]
 
+    options = {"checkpoint": tmp_path / "run", "repeats": True, **RANDOM}
     for rounds in (2, 5):
-        tb.minimize(loss, SPACE, rounds, start=start, checkpoint=tmp_path / "run")
+        tb.minimize(loss, SPACE, rounds, start=start, **options)
     added = {"rate": 1e-4, "depth": 8}
-    tb.minimize(loss, SPACE, 7, start=[*start, added], checkpoint=tmp_path / "run")
+    tb.minimize(loss, SPACE, 7, start=[*start, added], **options)
     assert [seen[0], seen[2], seen[5]] == [start[0], start[2], added]
     assert (seen[1]["rate"], seen[1]["depth"] in range(1, 9)) == (0.3, True)
     assert len({own["rate"] for own in seen}) == 6
@@ -75,6 +76,18 @@ def test_patience_counts_from_the_last_improvement_also_across_a_checkpoint(tmp_
     assert tb.minimize(loss, LINE, 9, **options).stopped == "rounds"
     result = tb.minimize(loss, LINE, 99, **options)
     assert (result.stopped, result.trials) == ("patience", 11)
+
+
+def test_patience_counts_afresh_in_a_changed_space(tmp_path):
+    options, wider = {"patience": 3, "checkpoint": tmp_path / "run", **RANDOM}, tb.Box([-9], [9])
+    runs = [(LINE, 99), (wider, 5), (wider, 99), (wider, 99)]
+    assert [tb.minimize(lambda x: 1, *own, **options).trials for own in runs] == [4, 5, 7, 7]
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+def test_a_start_that_is_listed_twice_needs_repeats(repeats):
+    result = tb.minimize(sum, LINE, 3, start=[[0.25], [0.25]], repeats=repeats, **RANDOM)
+    assert (result.history().x0 == 0.25).sum() == 1 + repeats
 
 
 @pytest.mark.parametrize(("seconds", "trials"), [(25, 3), (1e-9, 1)])

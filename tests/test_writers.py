@@ -245,3 +245,20 @@ def test_a_disk_that_fails_is_reported(kind, path, monkeypatch):
     monkeypatch.setattr(os, "fsync", refusing(errno.EIO))
     with pytest.raises(OSError, match="Input/output"):
         kind.type.load(path).save(path)
+
+
+def test_a_block_saves_the_bandit_that_with_space_gave(tmp_path):
+    tb.Bandit(tb.Box([0], [1])).save(path := tmp_path / "bandit")
+    with tb.Bandit.edit(path) as shared:
+        shared.with_space(tb.Box([0], [2])).save(path)
+    with tb.Bandit.edit(path) as shared:
+        trial = shared.ask()
+        shared = shared.with_space(tb.Box([0], [3])).with_space(tb.Box([0], [4]))
+        shared.tell(trial, 7.0)
+    content = path.read_bytes()
+    for change in (tb.Bandit.ask, lambda old: old.with_space(tb.Box([0], [6]))):
+        with pytest.raises(RuntimeError, match="after with_space"), tb.Bandit.edit(path) as old:
+            old.with_space(tb.Box([0], [5])), change(old)
+    assert path.read_bytes() == content
+    saved = tb.Bandit.load(path)
+    assert (repr(saved.space), saved.history().reward.tolist()) == (repr(tb.Box([0], [4])), [7])

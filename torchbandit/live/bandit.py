@@ -76,6 +76,8 @@ class Bandit:
     """
 
     _fleet: Fleet
+    # In a block of `edit`, each bandit that `with_space` gave, with this one's fleet at that time.
+    _heirs: list[tuple["Bandit", Fleet]] | None = None
 
     def __init__(
         self,
@@ -150,7 +152,8 @@ class Bandit:
 
         With `outcomes`, each of `reward`, `noise` and `count` is a dict, from which any outcome may
         be missing. For a list or a column of trials, each argument has an entry for every trial,
-        and either all are told or none.
+        and either all are told or none. Entries are matched by id if they are in a dict by id, or
+        have a column or an index named `trial`, and otherwise by position.
 
         Args:
             trial: A trial or its id, or several.
@@ -158,7 +161,7 @@ class Bandit:
             count: With the Bernoulli likelihood, how many tries gave `reward` successes. With the
                 Poisson, the exposure in which `reward` events came.
             x: The action that was really used, if it is not the one that was asked for. A dict
-                need name only the parameters that differ.
+                or a table need name only the parameters that differ.
             where: In a batch, a mask of the trial's problems whose rewards have come. The others'
                 entries are ignored, and stay pending.
             message: A note for `history`, such as why the trial failed.
@@ -259,6 +262,7 @@ class Bandit:
 
         Parameters and arms are matched by name. A ValueError says if a past trial cannot be. An
         option that was used and is now left out stays in the new bandit's space, as forbidden.
+        In a block of `edit`, the new bandit takes this one's place, and is the one that is saved.
 
         Args:
             fill: For each new parameter, the value that it had in all past trials.
@@ -269,6 +273,9 @@ class Bandit:
         )
         # It has every result that this one has, so it may replace the same files.
         bandit._revisions = copy(self._revisions)
+        if self._heirs is not None:
+            self._heirs.append((bandit, self._fleet))
+            bandit._heirs = []
         return bandit
 
     def predict(self, x: Any = None, *, context: Any = None, problems: Any = None) -> Any:
@@ -361,7 +368,13 @@ class Bandit:
         Any number of processes can share a file in this way. A block that raises saves nothing.
         `options` are those of `load`. After `timeout` seconds, a wait raises `TimeoutError`.
         """
-        return edited(path, partial(cls.load, **options), timeout)
+
+        def load(path: FilePath) -> "Bandit":
+            bandit = cls.load(path, **options)
+            bandit._heirs = []
+            return bandit
+
+        return edited(path, load, timeout, cls._last_heir)
 
     @classmethod
     def load(
@@ -538,6 +551,18 @@ class Bandit:
     ) -> "Bandit":
         fresh = cls(**parts | resume.arguments(snapshot), device=device)
         return cls._of(partial(resume.restored, fresh._fleet, snapshot))
+
+    def _last_heir(self) -> "Bandit":
+        heirs, self._heirs = self._heirs, None
+        if not heirs:
+            return self
+        if len(heirs) > 1 or heirs[0][1] is not self._fleet:
+            raise RuntimeError(
+                "a bandit was changed after with_space had given another in its place, and the "
+                "file can hold only one. The block's end saved neither. Go on with the new one, "
+                "as in `bandit = bandit.with_space(space)`"
+            )
+        return heirs[0][0]._last_heir()
 
     @_exclusive
     def _snapshot(self) -> Snapshot:

@@ -23,6 +23,7 @@ from torchbandit.live.ledger import (
     opened,
     table_of,
 )
+from torchbandit.live.matching import Plate, of_one
 from torchbandit.live.progress import Progress, lasting, rows_of
 from torchbandit.live.trial import Trial, shown
 from torchbandit.tensors import as_scalar
@@ -83,7 +84,12 @@ def for_trials(
 ) -> Fleet:
     """Make a change to one trial or to each of a list. `given` are a reward, noise, count and x."""
     if not readings.is_listed(trial):
-        fleet = change(fleet, number := fleet.ledger.number_of(trial), where, *given)
+        number = fleet.ledger.number_of(trial)
+        if not all(own is None or type(own) is float for own in (where, *given)):
+            records = fleet.ledger.trial(number)
+            where, *read = (of_one(fleet.settings, own, records) for own in (where, *given))
+            given = tuple(read)
+        fleet = change(fleet, number, where, *given)
         return (
             fleet if message is None else fleet._replace(ledger=fleet.ledger.noted(number, message))
         )
@@ -91,17 +97,10 @@ def for_trials(
     for number, times in Counter(numbers).most_common(1):
         if times > 1:
             raise ValueError(f"trial {number} is given {times} times")
-    size, names = len(numbers), ("message", "rewards", "noise", "count", "x")
-    columns = [
-        readings.each_trial(
-            own if name == "x" else readings.as_columns(fleet.settings, own),
-            size,
-            name,
-            shared=name not in ("rewards", "x"),
-        )
-        for name, own in zip(names, (message, *given), strict=False)
-    ]
-    masks = readings.each_trial(where, size, "where") if np.ndim(where) > 1 else [where] * size
+    plate = Plate(fleet.settings, numbers, trial.index.tolist() if hasattr(trial, "iloc") else None)
+    names = ("message", "rewards", "noise", "count", "x")
+    columns = list(map(plate.entries, (message, *given), names))
+    masks = plate.entries(where, "where") if np.ndim(where) > 1 else [where] * len(numbers)
     for number, *own in zip(numbers, masks, *columns, strict=True):
         try:
             fleet = for_trials(change, fleet, number, *own)

@@ -1,7 +1,7 @@
 """Reads what a user says of trials, into their records: rewards, noise, counts and actions."""
 
 from collections.abc import Mapping
-from itertools import islice
+from itertools import cycle, islice
 from numbers import Integral
 from typing import Any
 
@@ -79,43 +79,32 @@ def write_action(settings: Settings, shapes: Shapes, records: Records, x: Any, w
 
 
 def completed(space: Domain, records: Records, x: Any) -> Any:
-    """A dict that names only some parameters takes the others from each of the `records`."""
-    if not isinstance(x, Mapping):
+    """A dict or a table with only some parameters takes the others from each of the `records`."""
+    is_table = hasattr(x, "iloc")
+    if not (is_table or isinstance(x, Mapping)):
         return x
     arms = [None if arm < 0 else arm for arm in records["arm"].tolist()]
     asked = list(map(space.params, records["x"].tolist(), arms))
-    names = list(asked[0]) if isinstance(space, Arms) else space.names
-    if set(names) <= set(x):
+    names, labels = list(asked[0]) if isinstance(space, Arms) else space.names, list(x.keys())
+    named = [name for name in names if name in labels or f"{name}_value" in labels]
+    if named == names or (is_table and not named):
         return x
-    if unknown := [name for name in x if name not in names]:
+    if unknown := [name for name in labels if name not in names]:
+        kinds = getattr(space, "parameters", {})
+        # A table may have other columns, unless one of them could be a misspelt parameter.
+        if is_table and all(n in named or getattr(kinds.get(n), "when", None) for n in names):
+            return x
         raise ValueError(f"x has {unknown[0]!r}, but the parameters are {names}")
-    return [own | dict(x) for own in asked]
+    rows = x.to_dict("records") if hasattr(x, "columns") else [dict(x)]
+    if len(rows) not in (1, len(asked)):
+        raise ValueError(f"x= takes one point, not {len(rows)}")
+    return [own | row for own, row in zip(asked, cycle(rows))]
 
 
 def reward_shape(settings: Settings, rewards: Any) -> tuple[int, ...]:
     """That of the rewards or, by name, of the first outcome's that are given."""
     columns = _by_outcome(settings, rewards, "rewards").values()
     return max((tuple(as_double(own, "rewards").shape) for own in columns), key=len, default=())
-
-
-def each_trial(values: Any, count: int, what: str, shared: bool = False) -> list[Any]:
-    """One entry for each of `count` trials. If `shared`, a single value goes for all."""
-    if values is None:
-        return [None] * count
-    if isinstance(values, Mapping):
-        columns = {name: each_trial(own, count, name, shared) for name, own in values.items()}
-        return [{name: own[row] for name, own in columns.items()} for row in range(count)]
-    if not is_listed(values):
-        if shared or count == 1:
-            return [values] * count
-        raise ValueError(f"{what} must have an entry for each of the {count} trials")
-    if len(values) != count:
-        raise ValueError(f"{what} has {len(values)} entries for {count} trials")
-    if hasattr(values, "columns"):
-        return [values.iloc[[row]] for row in range(count)]
-    return (
-        values.to_numpy(object, na_value=np.nan).tolist() if hasattr(values, "iloc") else [*values]
-    )
 
 
 def as_columns(settings: Settings, values: Any) -> Any:

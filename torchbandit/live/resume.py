@@ -48,6 +48,7 @@ def snapshot_of(fleet: Fleet) -> Snapshot:
         "dropped": np.flatnonzero(fleet.home < 0).tolist(),
         "batch": [settings.batch.problems[0], settings.batch.total],
         "trials": ledger.size,
+        "space_since": settings.space_since,
         "messages": {str(trial): text for trial, text in ledger.messages.items()},
     } | {name: getattr(settings, name) for name in SETTINGS}
     records = ledger.records
@@ -70,6 +71,8 @@ def arguments(snapshot: Snapshot) -> dict[str, Any]:
 def restored(fresh: Fleet, snapshot: Snapshot) -> Fleet:
     """`fresh` has the parts to go on with, which need not be those that were saved."""
     described, settings = snapshot.settings, fresh.settings
+    if since := described.get("space_since", 0):
+        settings = replace(settings, space_since=since)
     require_safe_start(settings.policy, was_safe := described.get("safe", False))
     if settings.contexts.declared is None:
         width = snapshot.trials["context"].shape[-1]

@@ -40,6 +40,8 @@ class Settings:
     repeats: bool
     batched: bool
     batch: Batch
+    # The id of the first trial since the space was last changed.
+    space_since: int = 0
     _kept: dict[int, Engine] = field(default_factory=dict, init=False)
 
     def checked(self, guess_contexts: bool = False) -> tuple["Settings", Engine]:

@@ -24,7 +24,8 @@ def translated(fleet: Fleet, space: Domain, fill: Mapping[str, Any], **parts: An
     old, before = fleet.ledger.records, fleet.settings.space
     if isinstance(before, Space) and isinstance(space, Space):
         space = _with_retired_options(before, space, old)
-    settings = replace(fleet.settings, space=space, **given).checked()[0]
+    settings = replace(fleet.settings, space=space, space_since=fleet.ledger.size, **given)
+    settings = settings.checked()[0]
     records = opened(settings.record_type, len(old))
     for name in set(old.dtype.names or ()) - {"x", "arm"}:
         records[name] = old[name]

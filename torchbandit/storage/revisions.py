@@ -91,8 +91,13 @@ Saved = TypeVar("Saved", bound=_Saves)
 
 
 @contextmanager
-def edited(path: FilePath, load: Callable[[Path], Saved], timeout: float | None) -> Iterator[Saved]:
-    """Lock, load, hand over and, unless the block raises, save."""
+def edited(
+    path: FilePath,
+    load: Callable[[Path], Saved],
+    timeout: float | None,
+    latest: Callable[[Saved], Saved] = lambda saved: saved,
+) -> Iterator[Saved]:
+    """Lock, load, hand over and, unless the block raises, save the `latest` form of it."""
     if timeout is not None and not timeout >= 0:
         raise ValueError(f"timeout must be a number of seconds or None, not {timeout!r}")
     if not (path := located(path)).exists():
@@ -100,4 +105,4 @@ def edited(path: FilePath, load: Callable[[Path], Saved], timeout: float | None)
     require_replaceable(path)
     with locked(path, timeout):
         yield (saved := load(path))
-        saved.save(path)
+        latest(saved).save(path)

@@ -25,6 +25,7 @@ class Standings:
         self.done = records["status"] == Status.DONE.value
         self.failed = records["status"] == Status.FAILED.value
         self.told = self.count_after(-1)
+        self.space_since = bandit._fleet.settings.space_since
 
     def count_after(self, trial: int) -> int:
         """How many later ones have finished."""

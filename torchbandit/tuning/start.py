@@ -39,10 +39,12 @@ def checked(space: Domain, design: Given) -> list[Trial]:
 
 
 def unplayed(bandit: Bandit, start: list[Trial]) -> list[Tensor]:
-    """Those that are not in its checkpoint. One listed twice is played twice."""
+    """Those that are not in its checkpoint. One listed twice is played twice only with repeats."""
     records = bandit._ledger.records
     played = records["x"][records["status"] != Status.CANCELLED.value]
     left, points = Counter(map(tuple, played.tolist())), []
+    if not bandit.repeats:
+        start = list({tuple(trial.x.tolist()): trial for trial in start}.values())
     for trial in start:
         left[key := tuple(trial.x.tolist())] -= 1
         points += [trial.x[None]] * (left[key] < 0)

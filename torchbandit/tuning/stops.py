@@ -49,7 +49,9 @@ class Stops:
         if not len(front):
             self._told_at_last_gain = standings.told
         elif self._front is None:
-            self._told_at_last_gain = standings.told - standings.count_after(standings.front.max())
+            # What did not help in an earlier space says nothing of this one.
+            last = max(standings.front.max(), standings.space_since - 1)
+            self._told_at_last_gain = standings.told - standings.count_after(last)
         elif not np.array_equal(front, self._front):
             self._told_at_last_gain = standings.told
         self._front = front

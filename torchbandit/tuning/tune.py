@@ -67,7 +67,8 @@ def minimize(
             takes. Parameters of a `Space` that one leaves out are drawn at random.
         seconds: No trial starts once this call has taken so long.
         target: Stop at a value that is this good or better.
-        patience: Stop when this many trials in a row have not improved on the best.
+        patience: Stop when this many trials in a row have not improved on the best. The count
+            begins at the first success, and again when a checkpoint's space changes.
         callback: Gets the `Result` so far after each trial. If it returns True, the run stops.
         policy: `FindBest()` by default.
         model, design, device: As in `Bandit`.
