@@ -38,8 +38,8 @@ class Progress(NamedTuple):
     ) -> tuple["Progress", Tensor, Any]:
         """With the trial `number` pending, and its actions in the user's units and as arms."""
         engine, context = self.engine, None if contexts is None else contexts[:, 0]
-        pending = [*self.pending.values()]
-        state, actions = engine.ask(self.state, pending, context, available, may_wait=True)
+        earlier = [*self.pending.values()]
+        state, actions = engine.ask(self.state, earlier, context, available, may_wait=True)
         pending = self.pending | {number: engine.rows(state, actions.as_row(), contexts)}
         return Progress(engine, state, pending), engine.decode(actions), actions.arm
 
