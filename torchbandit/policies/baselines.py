@@ -16,6 +16,8 @@ from torchbandit.search.round import Round
 @dataclass(frozen=True)
 class _Improvement(Maximizing):
     margin: float = 0.0
+    # Under noise, some improvement would stay likely beside a pending trial.
+    avoids_pending = True
 
     def __post_init__(self) -> None:
         if not 0 <= self.margin < math.inf:
