@@ -212,9 +212,10 @@ def test_safe_suggestions_stay_within_the_limit():
         "safety": {"risk": 0.01},
     }
     x = np.array([0.5, 1, 1.5, 2, 2.5])
-    table = pd.DataFrame({"x": x, "y": x, "heat": 10 * x})
-    found = tb.suggest(campaign, table, 4).settings.x
-    assert 2.5 < found.max() < 5
+    for _ in range(3):
+        table = pd.DataFrame({"x": x, "y": x, "heat": 10 * x})
+        x = np.append(x, tb.suggest(campaign, table, 4).settings.x)
+    assert 3 < x.max() < 5
     for unsafe in (None, table.assign(heat=60), table.assign(y=None, heat=None)):
         with pytest.raises(ValueError, match="know to be safe"):
             tb.suggest(campaign, unsafe)
