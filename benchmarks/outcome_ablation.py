@@ -81,7 +81,6 @@ ONE, SEVERAL = (
 )
 one_objective, several_objectives = partial(gaps, *ONE), partial(gaps, *SEVERAL)
 FIRST, SECOND, IMPROVEMENT = turns.ONE_OBJECTIVE
-EXTENDING = turns.LOOKING[-1]
 CASES: dict[str, tuple[Callable[[], np.ndarray], AbstractContextManager]] = {
     "logarithm": (
         partial(gaps, "welded_beam", seeds=128),
@@ -96,7 +95,7 @@ CASES: dict[str, tuple[Callable[[], np.ndarray], AbstractContextManager]] = {
     ),
     "looking": (
         several_objectives,
-        patch.object(turns, "SEVERAL_OBJECTIVES", (*turns.FILLING, EXTENDING)),
+        patch.multiple(turns, HOPEFUL=turns.EXTENDING, EXPLORING=turns.EXTENDING),
     ),
     "far-reference": (several_objectives, patch.object(posterior, "REFERENCE_MARGINS", (0.3,))),
     "lost": (never_feasible, patch.object(posterior.Posteriors, "lost", None)),

@@ -1,5 +1,6 @@
 """How `FindBest` takes turns where there are constraints or several objectives."""
 
+import math
 from typing import NamedTuple
 
 from torchbandit.outcomes.posterior import Posteriors
@@ -20,15 +21,24 @@ class Turn(NamedTuple):
 # A bound is climbed precisely along the limits. Expected improvement by a margin looks elsewhere
 # once the best feasible action has less than that left to give.
 ONE_OBJECTIVE = (Turn(2.0, -1.0, True), Turn(1.0, -1.0, True), ExpectedImprovement(margin=0.01))
-# Two rounds in three fill the front. The third looks for another front where the least is known,
-# or for pieces of this one beyond the limits as they now seem, or extends its ends.
+# Two rounds in three fill the front. The third extends its ends, or looks for pieces of it beyond
+# the limits as they now seem, or ever more seldom goes where the least is known, for another front.
 FILLING = (Turn(0.3, -1.0), Turn(0.7, -0.7))
-LOOKING = (Turn(30.0, 1.5), Turn(1.2, 1.5), Turn(1.2, -0.5))
-SEVERAL_OBJECTIVES = tuple(turn for third in LOOKING for turn in (*FILLING, third))
+EXTENDING, HOPEFUL, EXPLORING = Turn(1.2, -0.5), Turn(1.2, 1.5), Turn(30.0, 1.5)
 
 
 def search_with_outcomes(posterior: Posteriors, round: Round) -> Score:
-    turns = ONE_OBJECTIVE if len(posterior.outcomes.objectives) == 1 else SEVERAL_OBJECTIVES
-    if isinstance(turn := turns[round.t % len(turns)], Turn):
+    if len(posterior.outcomes.objectives) > 1:
+        return posterior.bound(*_turn_on_a_front(round.t))
+    if isinstance(turn := ONE_OBJECTIVE[round.t % len(ONE_OBJECTIVE)], Turn):
         return posterior.bound(*turn)
     return turn.score(round.posterior, round)
+
+
+def _turn_on_a_front(t: int) -> Turn:
+    if t % 3 < len(FILLING):
+        return FILLING[t % 3]
+    cycle, place = divmod(t, 9)
+    # True in the cycles 1, 2, 4, 7, 11, ...
+    explores = cycle > 0 and math.sqrt(8 * cycle - 7).is_integer()
+    return {2: EXPLORING if explores else EXTENDING, 5: HOPEFUL}.get(place, EXTENDING)
