@@ -155,3 +155,10 @@ def test_a_figure_shows_the_outcome_that_is_chosen():
     np.testing.assert_allclose(y, bandit.predict(x)["heat"].mean, atol=1e-6)
     with pytest.raises(ValueError, match="say which outcome"):
         tb.plot.progress(measured())
+
+
+def test_pandas_own_missing_value_is_missing():
+    bandit = tb.Bandit(tb.Box([0], [1]), outcomes={"a": tb.Maximize(), "b": tb.AtMost(1)})
+    bandit.tell(bandit.ask(), {"a": 1.0, "b": pd.NA})
+    bandit.observe([0.1, 0.2], pd.DataFrame({"a": [1, 2], "b": [None, 0]}, dtype="Int64"))
+    assert bandit.history().b.isna().tolist() == [True, True, False]

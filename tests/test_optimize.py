@@ -100,3 +100,11 @@ def test_a_checkpoint_with_other_outcomes_is_refused(tmp_path):
         tb.optimize(reactor, SPACE, LIMITED | {"heat": tb.AtMost(2)}, checkpoint=tmp_path / "run")
     with pytest.raises(ValueError, match="not None"):
         tb.maximize(reactor, SPACE, checkpoint=tmp_path / "run")
+
+
+def test_a_start_that_names_one_part_of_a_mixture_is_completed():
+    space = tb.Space(a=tb.Real(0, 1), b=tb.Real(0, 1)).subject_to(
+        tb.Linear({"a": 1, "b": 1}, equals=1)
+    )
+    found = tb.minimize(lambda a, b: a, space, rounds=1, start=[{"a": 0.3}])
+    assert found.params == pytest.approx({"a": 0.3, "b": 0.7})

@@ -118,3 +118,32 @@ def test_generous_bounds_do_not_make_the_first_steps_long():
     run = tb.simulate(env, tb.SafeUCB(), 4, 35, design=tb.designs.Given([[0.2, 0.2]]), **QUIET)
     assert run.values["load"].max() < 1.5
     assert run.values["gain"].amax(1).min() > 0.9
+
+
+def test_nothing_draws_a_part_of_a_start_at_random():
+    from torchbandit.integrations.optuna import Sampler
+
+    space = tb.Space(a=tb.Real(0, 1), b=tb.Real(0, 1))
+    with pytest.raises(ValueError, match=r"\['b'\] are missing"):
+        tb.optimize(
+            lambda a, b: {"gain": a, "load": b},
+            space,
+            GOALS,
+            policy=tb.SafeUCB(),
+            start=[{"a": 0.1}],
+        )
+    with pytest.raises(ValueError, match="cannot be safe"):
+        Sampler(policy=tb.SafeUCB())
+
+
+def test_a_start_moves_to_another_space_with_its_bandit(tmp_path):
+    unit, start = tb.Real(0, 1), tb.designs.Given([{"a": 0.2}])
+    bandit = tb.Bandit(tb.Space(a=unit), tb.SafeUCB(), outcomes=GOALS, design=start)
+    assert bandit.with_space(tb.Space(a=unit, b=unit), fill={"b": 0.5}).ask().params == {
+        "a": 0.2,
+        "b": 0.5,
+    }
+    bandit.tell(bandit.ask(), {"gain": 0.0, "load": 0.2})
+    bandit.observe([{"a": 0.4}], {"gain": [1.0], "load": [0.4]})
+    bandit.with_space(tb.Space(a=tb.Real(0.3, 1))).save(tmp_path / "narrow")
+    assert tb.Bandit.load(tmp_path / "narrow").ask().params["a"] == pytest.approx(0.4, abs=0.06)

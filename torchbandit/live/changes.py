@@ -284,6 +284,7 @@ def _require_pending(fleet: Fleet, number: int, records: Records) -> None:
         state = Status(record["status"]).name.lower()
         raise ValueError(
             f"trial {number} is not pending{_in_problem(fleet, record)}: it is already {state}"
+            + ". To change or add to its result, use correct" * (state != "cancelled")
         )
     if number not in fleet.ledger.pending:
         raise ValueError(f"trial {number} is no longer pending in any problem")

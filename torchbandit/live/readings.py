@@ -101,6 +101,13 @@ def completed(space: Domain, records: Records, x: Any) -> Any:
     return [own | row for own, row in zip(asked, cycle(rows))]
 
 
+def _with_nan(values: Any) -> Any:
+    """pandas has a missing value of its own, which is no float."""
+    if isinstance(values, list | tuple) or getattr(values, "dtype", None) == np.dtype(object):
+        return [_with_nan(own) for own in values]
+    return np.nan if type(values).__name__ == "NAType" else values
+
+
 def reward_shape(settings: Settings, rewards: Any) -> tuple[int, ...]:
     """That of the rewards or, by name, of the first outcome's that are given."""
     columns = _by_outcome(settings, rewards, "rewards").values()
@@ -189,7 +196,7 @@ def _by_outcome(settings: Settings, values: Any, what: str) -> dict[int, Any]:
             )
         return {0: values}
     if (cells := cells_by_name(values, outcomes.names)) is not None:
-        ordered = outcomes.ordered(cells, what)
+        ordered = map(_with_nan, outcomes.ordered(cells, what))
         return {place: own for place, own in enumerate(ordered) if outcomes.names[place] in cells}
     if len(outcomes) == 1 or as_double(values, what).isnan().all():
         return dict.fromkeys(range(len(outcomes)), values)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchbandit.designs import NONE, Design, Given
 from torchbandit.live import readings
 from torchbandit.live.fleet import Fleet
 from torchbandit.live.ledger import Ledger, Records, opened
@@ -24,6 +25,8 @@ def translated(fleet: Fleet, space: Domain, fill: Mapping[str, Any], **parts: An
     old, before = fleet.ledger.records, fleet.settings.space
     if isinstance(before, Space) and isinstance(space, Space):
         space = _with_retired_options(before, space, old)
+    if "design" not in given and isinstance(design := fleet.settings.design, Given):
+        given["design"] = _moved(design, before, space, fill, fleet.ledger.size)
     settings = replace(fleet.settings, space=space, space_since=fleet.ledger.size, **given)
     settings = settings.checked()[0]
     records = opened(settings.record_type, len(old))
@@ -43,6 +46,18 @@ def translated(fleet: Fleet, space: Domain, fill: Mapping[str, Any], **parts: An
     ledger = Ledger.of(records, fleet.ledger.size, fleet.ledger.messages)
     # A policy's memory speaks of the old space's arms and features.
     return fleet.rebuilt(settings, ledger, memory=False)
+
+
+def _moved(design: Given, old: Domain, new: Domain, fill: Mapping[str, Any], played: int) -> Design:
+    """With the new parameters, and once it has been played, without the points that are outside."""
+    points, actions = old.identify(design.points)
+    if points.dim() != 2 or isinstance(new, Arms):
+        return design
+    arm = np.zeros(len(points), np.int64) if actions.arm is None else actions.arm.numpy()
+    table = _points(old, new, {"x": points.numpy(), "arm": arm}, fill)
+    if played >= len(table):
+        table = table[new.contains(new.identify(table)[1].x).numpy()]
+    return Given(table) if len(table) else NONE
 
 
 def _with_retired_options(old: Space, new: Space, records: Records) -> Space:
@@ -71,7 +86,7 @@ def _offers(choice: Choice, option: Any) -> bool:
     return True
 
 
-def _points(old: Domain, new: Domain, records: Records, fill: Mapping[str, Any]) -> Any:
+def _points(old: Domain, new: Domain, records: Records | dict, fill: Mapping[str, Any]) -> Any:
     import pandas as pd
 
     arm = records["arm"]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -12,7 +12,9 @@ from torchbandit.live.ledger import Status
 from torchbandit.live.trial import Trial
 from torchbandit.policies.random import Random
 from torchbandit.spaces.base import Domain
+from torchbandit.spaces.constraints import Linear
 from torchbandit.spaces.mixed import Space
+from torchbandit.spaces.parameters import Choice
 from torchbandit.streams import Batch, Stream
 from torchbandit.tensors import CPU
 
@@ -20,13 +22,13 @@ from torchbandit.tensors import CPU
 MOST_DRAWS = 200
 
 
-def start_design(space: Domain, start: Any, seed: int) -> Given:
-    """Its points are complete."""
+def start_design(space: Domain, start: Any, seed: int, is_safe: bool) -> Given:
+    """Its points are complete. For a safe policy they must be so already."""
     points = Given(start).points
     points = [points] if isinstance(points, Mapping) else points
     # The rows of a history are complete, and have other columns too.
     is_history = {"trial", "state"} <= set(getattr(start, "columns", ()))
-    if isinstance(space, Space) and isinstance(points, list) and not is_history:
+    if isinstance(space, Space) and isinstance(points, list) and not (is_history or is_safe):
         draws = Bandit(space, Random(), device=CPU, seed=seed)
         points = [_completed(own, draws) if isinstance(own, Mapping) else own for own in points]
     return Given(points)
@@ -52,11 +54,16 @@ def unplayed(bandit: Bandit, start: list[Trial]) -> list[Tensor]:
 
 
 def _completed(given: Mapping[str, Any], draws: Bandit) -> Mapping[str, Any]:
-    space = draws.space
+    space = cast(Space, draws.space)
     if unknown := [name for name in given if name not in space.names]:
         raise ValueError(f"it has {unknown[0]!r}, but the parameters are {space.names}")
     if space.why_not(given) is None:
         return given
+    numbers = [name for name in given if not isinstance(space.parameters[name], Choice)]
+    if any(getattr(own, "equals", None) is not None for own in space.constraints):
+        # No draw from the whole space would meet an equality once these are put in.
+        pins = [Linear({name: 1}, equals=given[name]) for name in numbers]
+        draws = Bandit(space.subject_to(*pins), Random(), device=CPU, seed=draws.seed)
     allowed = []
     for _ in range(MOST_DRAWS):
         draws.cancel(trial := draws.ask())

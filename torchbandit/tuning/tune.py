@@ -145,7 +145,7 @@ def _search(
     is_safe = getattr(policy, "is_safe", False)
     if (points := options.get("start")) is not None:
         try:
-            start = checked(space, given := start_design(space, points, seed))
+            start = checked(space, given := start_design(space, points, seed, is_safe))
         except ValueError as error:
             raise ValueError(f"start is not a list of the space's points: {error}") from None
         if is_safe and design is None:

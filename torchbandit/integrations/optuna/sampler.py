@@ -68,6 +68,11 @@ class Sampler(BaseSampler):
     ) -> None:
         if isinstance(design, Given):
             raise ValueError("to start an Optuna study from given points, use study.enqueue_trial")
+        if getattr(policy, "is_safe", False):
+            raise ValueError(
+                "Optuna draws a parameter at random until a finished trial has shown it, so the "
+                "sampler cannot be safe: use SafeUCB with tb.optimize or tb.Bandit"
+            )
         self._seed = secrets.randbits(63) if seed is None else as_count(seed, "seed", least=0)
         self._policy, self._model, self._design, self._repeats = policy, model, design, repeats
         self._constraints_func, self._independent = constraints_func, independent_sampler
