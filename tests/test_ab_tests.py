@@ -316,3 +316,10 @@ def test_a_refused_save_leaves_the_old_file(tmp_path):
     with pytest.raises(ValueError, match="saved as names"):
         tb.ABTest([int, float]).save(tmp_path / "test.json")
     assert tb.ABTest.load(tmp_path / "test.json").winner == "B"
+
+
+def test_bounds_without_0_explain_that_the_other_visitors_count_as_0():
+    test = tb.ABTest(["a", "b"], bounds=(1, 5))
+    with pytest.raises(ValueError, match=r"other 8 of the 10 visitors count as 0.*visitors=2"):
+        test.observe("a", [3, 4], visitors=10)
+    test.observe("a", [3, 4], visitors=2)

@@ -99,6 +99,12 @@ class ABTest:
                 )
             new = totals.of_values(torch.full_like(converted, index).long(), converted)
             if others := seen - len(converted):
+                if not self.bounds[0] <= 0 <= self.bounds[1]:
+                    raise ValueError(
+                        f"the other {others:.0f} of the {seen:.0f} visitors count as 0, which is "
+                        f"outside the bounds {self.bounds}. Give bounds that include 0 or, to "
+                        f"compare only those with a value, visitors={len(converted)}"
+                    )
                 zero = seen.new_zeros(1)
                 new = new + others * totals.of_values(zero.long() + index, zero)
         self._totals = totals.plus(new)
