@@ -108,6 +108,37 @@ def test_extreme_counts_give_their_rates(name, total, count):
     assert bandit.ask().arm == total.argmax() or not np.ptp(total)
 
 
+@pytest.mark.parametrize("minimize", [False, True])
+@pytest.mark.parametrize("at_once", [False, True])
+def test_poisson_rates_do_not_depend_on_the_unit_of_exposure(at_once, minimize):
+    units, events = np.array([[1], [1e-4], [1e-9], [1e9]]), np.array([0, 3, 9, 5])
+    model = tb.GP(likelihood="poisson")
+    bandit = tb.Bandit(tb.Arms(4), model=model, problems=4, minimize=minimize)
+    for arms in [[0, 1, 2, 3]] if at_once else [[0], [1], [2], [3]]:
+        every = np.ones((4, len(arms)), dtype=int)
+        bandit.observe(every * arms, every * events[arms], count=every * units)
+        bandit.posterior()
+    mean, std = (own.numpy() * units for own in bandit.predict())
+    np.testing.assert_allclose(mean / mean[0], 1, rtol=1e-3)
+    np.testing.assert_allclose(std / std[0], 1, rtol=1e-3)
+    assert (abs(mean - events) < 2 * std).all()
+    assert (bandit.best().arm == (0 if minimize else 2)).all()
+
+
+@pytest.mark.parametrize("exposure", [1e-6, 1e-3, 1e6])
+def test_a_few_events_can_show_rates_that_are_far_apart(exposure):
+    bandit = tb.Bandit(tb.Arms(2), model=tb.GP(likelihood="poisson"))
+    bandit.observe([0, 1], [12, 9], count=[1, exposure])
+    np.testing.assert_allclose(bandit.predict().mean.numpy() * [1, exposure], [12, 9], rtol=0.3)
+
+
+def test_a_few_successes_can_show_chances_that_are_far_apart():
+    bandit = tb.Bandit(tb.Arms(2), model=tb.GP(likelihood="bernoulli"))
+    bandit.observe([0, 1], [3, 5], count=[1e7, 10])
+    low, high = bandit.predict().interval()
+    assert 0.1 < low[1] < 0.5 < high[1] < 0.9
+
+
 POLICIES = [tb.UCB(), tb.FindBest(), tb.Thompson(), tb.TopTwoThompson(), tb.ExpectedImprovement()]
 
 

@@ -172,8 +172,7 @@ class _Counts(Gaussian):
     ) -> Data:
         mean, total, count = sign * mean, sign * rows.total, rows.count
         # The mode lies between the mean and the likelihood's own, and Newton finds it from there.
-        own = self._link(total, count)
-        mode = mean.lerp(own, 1 - 1 / (1 + variance * count * self.variance(own)))
+        mode = self._near_mode(mean, variance, total, count)
         for _ in range(MODE_STEPS):
             precision = 1 / variance + count * self.variance(mode)
             slope = total - count * self.expected(mode) - (mode - mean) / variance
@@ -189,6 +188,10 @@ class _Counts(Gaussian):
         gained = (1 / spread - 1 / variance).clamp_min(1e-6 / variance)
         centre = mean + (mode + shift - mean) * (1 + 1 / (gained * variance))
         return rows.standing_in(sign * centre, gained)
+
+    def _near_mode(self, mean: Rows, variance: Rows, total: Rows, count: Rows) -> Rows:
+        own = self._link(total, count)
+        return mean.lerp(own, 1 - 1 / (1 + variance * count * self.variance(own)))
 
     def _link(self, total: Tensor, count: Tensor) -> Tensor:
         """About the most likely f, but finite."""
@@ -247,6 +250,16 @@ class Poisson(_Counts):
 
     def _link(self, total: Tensor, count: Tensor) -> Tensor:
         return ((total + 0.5) / count.clamp_min(1e-100)).log()
+
+    def _near_mode(self, mean: Rows, variance: Rows, total: Rows, count: Rows) -> Rows:
+        """Newton comes down an exponential by only 1 a step, so it starts below a bound."""
+        pull = (mean - self._link(total, count)).relu() / variance
+        start = super()._near_mode(mean, variance, total, count)
+        return start.minimum(self._link(total + pull, count))
+
+    def log_rate(self, total: Tensor, count: Tensor, sign: int) -> Tensor:
+        """About the most likely function, from signed totals. It is 0 without any exposure."""
+        return sign * kept(self._link(sign * total, count), count > 0, 0)
 
     _partition = variance = expected
 

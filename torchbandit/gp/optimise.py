@@ -73,7 +73,10 @@ def loss_of(posterior: ExactPosterior, plan: NewtonPlan | None) -> Loss:
         penalty = ((offset := vector - plan.centre) @ plan.precision * offset).sum(1, True) / 2
     if (constant := posterior.prior.constant) is not None:
         level = posterior.solution.mean.level
-        penalty = penalty + constant.precision * (level - constant.centre).square() / 2
+        penalty = (
+            penalty
+            + constant.precision * (level - posterior.prior.centre(posterior.rows)).square() / 2
+        )
     return penalty - log_marginal_likelihood(posterior).unsqueeze(1)
 
 

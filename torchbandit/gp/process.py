@@ -15,6 +15,7 @@ from torch import Tensor
 from torchbandit.data import Data
 from torchbandit.gp import kernels
 from torchbandit.gp.kernels import BoundKernel, InputMap, ModuleKernel, Stationary
+from torchbandit.gp.likelihoods import Poisson
 from torchbandit.gp.modules import GroupedMatern
 from torchbandit.gp.parameters import Parameters, Vector
 from torchbandit.gp.transforms import Targets, winsorized
@@ -22,7 +23,7 @@ from torchbandit.ops.first_order import GENERIC, first_order
 from torchbandit.ops.profiles import Profile
 from torchbandit.score import Points, Values
 from torchbandit.spaces.base import Domain
-from torchbandit.tensors import constant
+from torchbandit.tensors import constant, kept
 
 if TYPE_CHECKING:
     from torchbandit.gp.model import GP
@@ -145,6 +146,18 @@ class Prior:
             return self.model.transform(winsorized(rows), None).of(rows)
         inputs = input_map(rows.inputs) if self.contexts else rows.inputs
         return self.model.transform(rows, inputs if self.model.warps else None)
+
+    def centre(self, rows: Data, settled: Bool[Tensor, "B n"] | None = None) -> Tensor | float:
+        """Of the constant's prior.
+
+        Exposure comes in any unit, so the default prior of a log rate is around the pooled rate.
+        """
+        assert self.constant is not None
+        if not isinstance(self.likelihood, Poisson) or self.model.mean is not None:
+            return self.constant.centre
+        used = rows.present if settled is None else rows.present & settled
+        total, count = (kept(own, used, 0).sum(1, True) for own in (rows.total, rows.count))
+        return self.likelihood.log_rate(total, count, self.sign)
 
     def with_stated_noise(self, rows: Data) -> Data:
         """A model that learns rescales its rewards, so its known noise goes with each of them."""

@@ -63,7 +63,7 @@ def solve(
     ones, values = whitener.sum(2), row_times(targets.values, whitener.mT)
     # W is triangular, so the first whitened rows depend on no later ones.
     early = ones if settled is None else ones * settled
-    centre, precision = prior.constant
+    centre, precision = prior.centre(rows, settled), prior.constant.precision
     level = ((early * values).sum(1, True) + precision * centre) / (
         (early * ones).sum(1, True) + precision
     )

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchbandit.data import Data
 from torchbandit.gp.fits import Counts, Flags, Numbers, Refit
 from torchbandit.gp.kernels import InputMap
+from torchbandit.gp.likelihoods import Poisson
 from torchbandit.gp.low_rank import Basis, LowRankPosterior, find_basis
 from torchbandit.gp.newton import NewtonPlan, plan_newton
 from torchbandit.gp.posterior import ExactPosterior
@@ -32,6 +33,8 @@ FIRST_MERGE = 128
 SURPRISE = 3.5
 # Passes over the stand-ins of a likelihood, before and after each fit to much new data.
 SWEEPS, FITS = 5, 3
+# Stand-ins have settled once a pass moves the function by less than this many standard deviations.
+UNSETTLED = 0.5
 # An observation leaves when forgetting has cut its share of the present variance to this.
 NEGLIGIBLE = 0.01
 # A learned rate of forgetting is unknown beforehand. This one is slow, and so keeps many rows.
@@ -72,7 +75,7 @@ class GPState(NamedTuple):
             return self._fixed(new)
         new, counts = self.prior.with_stated_noise(new), self.counts.after(told, succeeded)
         if not self.prior.likelihood.is_exact:
-            new = _refined(self.posterior, new.totalled(), self.posterior.at_rows(new))
+            new = _first_stand_ins(self.posterior, new.totalled())
         due = self.prior.model.fit.due(counts)
         appendable = self.factored > 0 and new.n <= MOST_APPENDED
         if appendable and not due.any():
@@ -89,6 +92,12 @@ class GPState(NamedTuple):
             surprised = (residuals > SURPRISE).any(1).numpy(force=True)
             if (due := stale & surprised).any():
                 state = self._refitted(self.posterior.rows[:0], counts, due, True)
+        if not prior.likelihood.is_additive and state.posterior.rows.any_known:
+            # One pass a refit can leave stand-ins far from settled, which later rounds would mend.
+            for _ in range(FITS):
+                if not (due := _unsettled(state.posterior)).any():
+                    break
+                state = state._refitted(state.posterior.rows[:0], state.counts, due, True, True)
         averages = prior.learns and prior.model.average and small.any()
         return Predictor(state.posterior, self.plan, prior.mask(small) if averages else None)
 
@@ -180,7 +189,9 @@ class GPState(NamedTuple):
         rows = self._tidied(self._joined(new), None)
         return self._rebuilt(self._remapped(posterior.hyper, rows, None), rows, self.counts)
 
-    def _refitted(self, new: Data, counts: Counts, due: Flags, appendable: bool) -> "GPState":
+    def _refitted(
+        self, new: Data, counts: Counts, due: Flags, appendable: bool, settle: bool = False
+    ) -> "GPState":
         """The problems that are not `due` keep their model."""
         old, prior = self.posterior, self.prior
         rows = told = old.rows.appended(new) if appendable else self._joined(new)
@@ -195,7 +206,7 @@ class GPState(NamedTuple):
             targets = prior.targets(rows, hyper.input_map)
             hyper = prior.model.fit(refit, targets)
         else:
-            hyper, rows = _alternated(refit)
+            hyper, rows = _alternated(refit, settle)
             targets = prior.targets(rows, hyper.input_map)
         return self._rebuilt(hyper, rows, counts.after_fit(due), targets)
 
@@ -261,10 +272,10 @@ def check_size(rows: Data) -> None:
         )
 
 
-def _alternated(refit: Refit) -> tuple[Hyperparameters, Data]:
+def _alternated(refit: Refit, settle: bool) -> tuple[Hyperparameters, Data]:
     """Refine the likelihood's stand-ins and fit to them in turn: once, unless much data is new."""
     prior, hyper, rows = refit.old.prior, refit.hyper, refit.rows
-    thorough = refit.due & prior.model.fit.starts_afresh(refit.counts)
+    thorough = refit.due & (settle | prior.model.fit.starts_afresh(refit.counts))
 
     def swept(flags: Flags, times: int) -> Data:
         own = rows
@@ -280,6 +291,28 @@ def _alternated(refit: Refit) -> tuple[Hyperparameters, Data]:
             own = refit._replace(hyper=hyper, rows=rows, appended=False, due=flags)
             hyper = prior.model.fit(own, prior.targets(rows, hyper.input_map))
     return hyper, swept(thorough, SWEEPS)
+
+
+def _unsettled(posterior: ExactPosterior) -> Flags:
+    """Whether refining some row's stand-in would still move the function there."""
+    rows, (mean, std) = posterior.rows, (elsewhere := posterior.left_out())
+    refined = _refined(posterior, rows, elsewhere)
+    old, new = (
+        mean.lerp(own.reward, 1 - 1 / (1 + own.weight * std.square())) for own in (rows, refined)
+    )
+    moved = (new - old).abs() * (refined.weight + std**-2).sqrt()
+    return ((moved > UNSETTLED) & rows.present).any(1).numpy(force=True)
+
+
+def _first_stand_ins(posterior: ExactPosterior, new: Data) -> Data:
+    prior, (mean, std) = posterior.prior, posterior.at_rows(new)
+    if isinstance(prior.likelihood, Poisson) and prior.constant is not None:
+        # The level is yet to move, and a stand-in made far from where it ends would overshoot.
+        own = prior.likelihood.log_rate(new.total, new.count, prior.sign)
+        doubt = (std.square() + 1 / (new.total.abs() + 0.5)).sqrt()
+        far = ((own - mean) * prior.sign > SURPRISE * doubt) & (new.total != 0)
+        mean = own.where(far | ~posterior.rows.present.any(1, keepdim=True), mean)
+    return _refined(posterior, new, Prediction(mean, std))
 
 
 def _refined(posterior: ExactPosterior, rows: Data, elsewhere: Prediction) -> Data:
