@@ -1,7 +1,7 @@
 """What the search maximises."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from jaxtyping import Float, Int
@@ -12,6 +12,7 @@ from torchbandit.ops.projected import Projection, ascend_projected
 
 Points = Float[Tensor, "B m d"]
 Values = Float[Tensor, "B m"]
+Together = Callable[[Sequence[Points]], list[tuple[Values, Points]]]
 
 
 class Rule(ABC):
@@ -76,6 +77,11 @@ class Score:
     ) -> tuple[Points, Values]:
         """The same, with every move projected within linear limits."""
         return ascend_projected(self.with_gradient, x, region, project, steps)
+
+    def with_gradients(self, others: Sequence["Score"]) -> Together:
+        """`with_gradient` of this score and the others, each at points of its own."""
+        scores = [self, *others]
+        return lambda xs: [own.with_gradient(x) for own, x in zip(scores, xs, strict=True)]
 
     def less(self, cost: "Score") -> "Score":
         return _Difference(self, cost)

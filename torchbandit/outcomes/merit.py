@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -37,11 +38,12 @@ class Stacked(NamedTuple):
     def screen(self, x: Points) -> Each:
         return self._values(lambda score: score.screen, x)
 
-    def with_gradient(self, x: Points) -> tuple[Each, Float[Tensor, "B k m d"]]:
-        parts = [
-            tuple(map(group.unfolded, score.with_gradient(group.folded(x))))
-            for group, score, _ in self.scores
-        ]
+    def gathered(
+        self, found: Sequence[tuple[Values, Points]]
+    ) -> tuple[Each, Float[Tensor, "B k m d"]]:
+        """From the values and the gradients of each group's score."""
+        pairs = zip(self.scores, found, strict=True)
+        parts = [tuple(map(group.unfolded, own)) for (group, *_), own in pairs]
         values, gradients = map(_joined, zip(*parts, strict=True))
         if isinstance(self.scale, Tensor):
             gradients = gradients / self.scale.unsqueeze(-1)
@@ -120,7 +122,7 @@ class Constrained(Score):
 
     def with_gradient(self, x: Points) -> tuple[Values, Points]:
         if self.slack is None:
-            return self._gain(x)
+            return self._gain(x, self._with_gradients(x))
         gain, gradient, slack, normals = self._slopes(x)
         violation = -slack.clamp_max(0).sum(1, keepdim=True)
         weights = (slack < 0) * STEEPNESS / (1 + violation * STEEPNESS / HEIGHT)
@@ -155,8 +157,15 @@ class Constrained(Score):
         penalty = HEIGHT * (violation * (STEEPNESS / HEIGHT)).log1p()
         return penalty + STEEPNESS * (violation > 0) if self.strict else penalty
 
-    def _gain(self, x: Points) -> tuple[Values, Points]:
-        values, gradients = self.objectives.with_gradient(x)
+    @cached_property
+    def _with_gradients(self) -> Callable[[Points], list[tuple[Values, Points]]]:
+        limits = [] if self.slack is None else self.slack.scores
+        groups, (first, *others), _ = zip(*self.objectives.scores, *limits, strict=True)
+        together = first.with_gradients(others)
+        return lambda x: together([group.folded(x) for group in groups])
+
+    def _gain(self, x: Points, found: Sequence[tuple[Values, Points]]) -> tuple[Values, Points]:
+        values, gradients = self.objectives.gathered(found)
         gain, weights = self.gain.with_weights(values)
         gradient = (gradients if weights is None else weights.unsqueeze(-1) * gradients).sum(1)
         for cost, slope in (own.with_gradient(x) for own in self.costs):
@@ -165,7 +174,8 @@ class Constrained(Score):
 
     def _slopes(self, x: Points) -> Slopes:
         assert self.slack is not None
-        return Slopes(*self._gain(x), *self.slack.with_gradient(x))
+        found, count = self._with_gradients(x), len(self.objectives.scores)
+        return Slopes(*self._gain(x, found[:count]), *self.slack.gathered(found[count:]))
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
