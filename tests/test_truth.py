@@ -241,27 +241,3 @@ def test_a_problem_without_data_is_not_predicted_with_certainty():
     bandit.tell(bandit.ask(problems=[0]), [3.0])
     assert bandit.predict([[7.0]]).std.min() > 0.5
     assert tb.Bandit(tb.Box([5], [20])).best().std > 0.5
-
-
-@pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("n", [60, 200])
-def test_losses_count_everywhere_unless_they_cluster(n, sign, device):
-    """A tenth of the readings lose 5: anywhere in three problems, and in one strip in the last."""
-    random = np.random.default_rng(0)
-    x, y = random.random((4, n, 2)), 1 + 0.05 * random.normal(size=(4, n))
-    y[:3, : n // 10] -= 5
-    y[3] -= 5 * (x[3, :, 0] < 0.15)
-    bandit = tb.Bandit(tb.Box([0, 0], [1, 1]), problems=4, minimize=sign < 0, device=device)
-    bandit.observe(x, sign * y)
-    low, high = bandit.best().interval()
-    truth = sign * low.new_tensor([0.5, 0.5, 0.5, 1])
-    assert ((low - 0.1 < truth) & (truth < high + 0.1)).all()
-    assert high[3] - low[3] < 0.5
-
-
-def test_a_few_huge_penalties_far_apart_are_not_taken_for_chance():
-    def loss(x):
-        return (x - 0.3).square().sum(1).where(x[:, 0] < 0.7, 1e6)
-
-    bandit = played(tb.Bandit(CUBE, tb.FindBest(), None, 16, minimize=True), 14, loss)
-    assert bandit.best().mean.max() < 10

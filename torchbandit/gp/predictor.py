@@ -13,7 +13,6 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from torchbandit.gp.losses import ChanceLosses
 from torchbandit.gp.newton import NewtonPlan, damped_step, derivatives
 from torchbandit.gp.optimise import loss_of
 from torchbandit.gp.posterior import ExactPosterior
@@ -39,8 +38,6 @@ WIDEST = 3.0
 # How far each logarithm is moved to measure its curvature, where there is no formula for that.
 PROBE = 0.5
 BISECTIONS = 45
-# The mean counts losses as coming by chance once that is this likely.
-DECIDED = 0.9
 
 
 class Mixture(NamedTuple):
@@ -69,23 +66,6 @@ class Mixture(NamedTuple):
         return found if wild is None else found.where(share > chance, wild[1])
 
 
-class Either(NamedTuple):
-    """Losses belong to their places, or with the probability `weight` they come by chance."""
-
-    by_place: Mixture
-    by_chance: Prediction
-    weight: Float[Tensor, "B 1"]
-
-    @torch.no_grad()
-    def quantile(self, share: float) -> Values:
-        """The outer quantile of the explanations that are likelier than the tail is."""
-        tail, (mean, std) = min(share, 1 - share), self.by_chance
-        place = self.by_place.quantile(share)
-        chance = mean + std * torch.special.ndtri(mean.new_tensor(share))
-        outer = place.minimum(chance) if share < 0.5 else place.maximum(chance)
-        return outer.where(1 - self.weight > tail, chance).where(self.weight > tail, place)
-
-
 class Predictor:
     """The mean is that of `posterior`. The std is the root mean square of its error over the draws.
 
@@ -102,14 +82,7 @@ class Predictor:
 
     def __call__(self, x: Points, context: Context, now: int) -> Estimate:
         mean, std, mixture = self._mixture(x, context, now)
-        if (losses := self._losses) is None:
-            return Estimate.of(mean, std, mixture.quantile)
-        other, weight = losses(x, context, now), losses.weight
-        # The mean is that of one explanation, and the std is its error under both.
-        told = other.mean.where(weight > DECIDED, mean)
-        place, chance = (s.square() + (m - told).square() for m, s in ((mean, std), other))
-        std = place.lerp(chance, weight).sqrt().where(weight > 0, std)
-        return Estimate.of(told, std, Either(mixture, other, weight).quantile)
+        return Estimate.of(mean, std, mixture.quantile)
 
     def chance_above(self, x: Points, context: Context, now: int, value: Values) -> Values:
         means, stds, _, wild = self._mixture(x, context, now)[2]
@@ -167,10 +140,6 @@ class Predictor:
         uncertain, total = self._uncertain, self.posterior.prior.problems
         uncertain = None if uncertain is None else uncertain.expand(total, 1)[problems]
         return Predictor(posterior, self._plan, uncertain)
-
-    @cached_property
-    def _losses(self) -> ChanceLosses | None:
-        return ChanceLosses.of(self.posterior)
 
     @cached_property
     def _roughness(self) -> Float[Tensor, "B 1"]:
