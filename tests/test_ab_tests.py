@@ -214,7 +214,7 @@ def test_the_history_stays_small_and_is_the_test_as_it_stood():
         (lambda test: test.lift(), "which variant"),
         (lambda test: test.lift("A"), "is the baseline"),
         (lambda _: tb.ABTest().tell("A", 59.9), "declare bounds="),
-        (lambda _: tb.ABTest(bounds=(1, 5)).observe("A", [4], 2), "0.0 is outside the bounds"),
+        (lambda _: tb.ABTest(bounds=(1, 5)).observe("A", [4], 2), "count as 0, which is outside"),
         (lambda _: tb.ABTest(bounds=(-1, 5)).lift(relative=True), "at least 0"),
         (lambda _: tb.ABTest(bounds=(0, 5), tolerance=5), "below 5"),
         (lambda _: tb.plot.lift(tb.ABTest()), "no visitors"),
