@@ -60,7 +60,13 @@ def best_yields(table: Path, folder: Path, seed: int) -> list[float]:
     lab = Lab(table, folder, seed)
     best = [lab.results["yield"].max()]
     for _ in range(PLATES):
-        tb.suggest(folder / "campaign.toml", folder / "results.csv", PLATE, out=folder / "next.csv")
+        tb.suggest(
+            folder / "campaign.toml",
+            folder / "results.csv",
+            PLATE,
+            out=folder / "next.csv",
+            overwrite=True,
+        )
         lab.run_plate()
         best.append(lab.results["yield"].max())
     return best
@@ -85,6 +91,7 @@ def seconds(folder: Path, count: int) -> str:
     (folder / "next.csv").unlink(missing_ok=True)
     words = f"-m torchbandit suggest campaign.toml results.csv --count {count} --out next.csv"
     before, start = sum(psutil.Process().cpu_times()[2:4]), time.perf_counter()
+    (folder / "next.csv").unlink(missing_ok=True)
     subprocess.run([sys.executable, *words.split()], cwd=folder, check=True, capture_output=True)
     cpu = sum(psutil.Process().cpu_times()[2:4]) - before
     return f"{cpu:.1f} | {time.perf_counter() - start:.1f}"
