@@ -90,7 +90,7 @@ def seconds(folder: Path, count: int) -> str:
     """Of the whole command in a new process, imports included: on the CPU, and on the clock."""
     (folder / "next.csv").unlink(missing_ok=True)
     words = f"-m torchbandit suggest campaign.toml results.csv --count {count} --out next.csv"
-    (folder / "next.csv").unlink(missing_ok=True)
+    before, start = sum(psutil.Process().cpu_times()[2:4]), time.perf_counter()
     subprocess.run([sys.executable, *words.split()], cwd=folder, check=True, capture_output=True)
     cpu = sum(psutil.Process().cpu_times()[2:4]) - before
     return f"{cpu:.1f} | {time.perf_counter() - start:.1f}"
